@@ -1,0 +1,1 @@
+//! Switches sinks in a running process.

@@ -1,0 +1,1 @@
+//! Finds the rank or rail that holds a job up.

@@ -1,0 +1,1 @@
+//! Drives any NCCL net plugin through its C tables, as NCCL does.

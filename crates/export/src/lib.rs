@@ -1,0 +1,1 @@
+//! Merges the records of a job into one timeline.

@@ -1,0 +1,57 @@
+//! What NCCL is told about a device.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use crate::{Error, Fabric};
+
+/// One rail of a device.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RailInfo {
+    /// The NIC or interface.
+    pub name: String,
+    /// Its link speed in Mbit/s.
+    pub speed_mbps: u32,
+}
+
+/// One to four rails that NCCL sees as one NIC.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Device {
+    /// Unique among this process's devices, since NCCL keys them by it.
+    pub name: String,
+    /// The libfabric provider.
+    pub provider: String,
+    /// The rails, in order.
+    pub rails: Vec<RailInfo>,
+    /// The resolved sysfs path of the leading NIC.
+    pub pci_path: Option<PathBuf>,
+    /// Devices with equal `guid` and `port` share their bandwidth.
+    pub guid: u64,
+    /// The port on the card.
+    pub port: u32,
+    /// The bandwidth of all rails together, in Mbit/s.
+    pub speed_mbps: u32,
+    /// One-way latency in microseconds.
+    pub latency_us: u32,
+    /// Whether GPU memory can be registered by address.
+    pub cuda: bool,
+    /// Whether GPU memory can be registered by dmabuf.
+    pub dmabuf: bool,
+    /// The devices that `makeVDevice` merged into this one; empty for any other.
+    pub merged: Vec<usize>,
+    /// The local address at which peers reach this device's lifelines.
+    pub lifeline_ip: IpAddr,
+}
+
+/// The devices of this host.
+pub trait Network: Send {
+    /// Every device, by NCCL's index. Indices never change; [`Network::merge`] appends.
+    fn devices(&self) -> &[Device];
+
+    /// Makes one device of the rails of several, or finds the one already made, and returns its
+    /// index.
+    fn merge(&mut self, devices: &[usize]) -> Result<usize, Error>;
+
+    /// Opens a device. Each fabric is independent of the others, and may be used on any thread.
+    fn open(&mut self, device: usize, traffic_class: Option<u8>) -> Result<Box<dyn Fabric>, Error>;
+}

@@ -1,0 +1,47 @@
+//! The kernel-held byte streams beside the fabric.
+
+use std::io;
+use std::net::SocketAddr;
+
+/// One stream. An id is never reused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Line(pub u64);
+
+/// Why a stream ended.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Loss {
+    /// The peer's kernel closed or refused it: the process is gone, or has hung up.
+    Closed,
+    /// The peer's kernel did not answer in time, or there is no way to it.
+    Unreachable(String),
+}
+
+/// Something that happened on a stream. A peer's stream is first seen when its data arrives.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum LineEvent {
+    /// Bytes arrived, in order and in any split.
+    Data(Line, Vec<u8>),
+    /// It ended, after all its data.
+    Lost(Line, Loss),
+}
+
+/// A listener and its reliable streams. No call blocks.
+///
+/// The peer's kernel keeps a stream alive while its process is stopped or busy, and ends it when
+/// the process dies. A fabric cannot tell these apart.
+pub trait Lifelines: Send {
+    /// Where peers dial.
+    fn address(&self) -> SocketAddr;
+
+    /// Starts a stream. Failure to reach the peer is reported as [`LineEvent::Lost`].
+    fn dial(&mut self, peer: SocketAddr) -> io::Result<Line>;
+
+    /// Queues bytes, even before the stream is up.
+    fn send(&mut self, line: Line, bytes: &[u8]);
+
+    /// Ends a stream. No more events come for it.
+    fn hang_up(&mut self, line: Line);
+
+    /// Appends what has happened to `out`.
+    fn poll(&mut self, out: &mut Vec<LineEvent>);
+}

@@ -1,0 +1,1 @@
+//! The C layouts of NCCL's plugin interfaces.

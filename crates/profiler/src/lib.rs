@@ -1,0 +1,1 @@
+//! Follows NCCL's operations from enqueue to their last byte.

@@ -1,0 +1,1 @@
+//! In-memory fabrics for tests and benchmarks.

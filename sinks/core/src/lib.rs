@@ -1,0 +1,21 @@
+//! The events of fabtrace, and the interface of the sinks that receive them.
+//!
+//! Implement [`Sink`] to receive [`Record`]s on a thread of the sink's own. Traffic never waits for
+//! a sink: what it cannot take in time is dropped and reported as [`event::Dropped`].
+
+mod declare;
+pub mod event;
+mod field;
+mod interest;
+mod record;
+#[cfg(feature = "runtime")]
+#[doc(hidden)]
+pub mod runtime;
+mod schema;
+mod values;
+
+pub use event::{Event, Kind};
+pub use field::Text;
+pub use interest::Interest;
+pub use record::{Record, Sink};
+pub use schema::{FieldInfo, FieldType, KindInfo, Value};

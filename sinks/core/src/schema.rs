@@ -1,0 +1,53 @@
+//! Descriptions of events, for sinks and generators that treat them all alike.
+
+/// What an event is called, what it means and which fields it has.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct KindInfo {
+    /// The name in every sink, such as `send_start`.
+    pub name: &'static str,
+    /// What it means.
+    pub doc: &'static str,
+    /// Its fields, in the order of their encoding.
+    pub fields: &'static [FieldInfo],
+}
+
+/// One field of an event.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct FieldInfo {
+    /// The name in every sink. One that ends in `_ns` is in nanoseconds.
+    pub name: &'static str,
+    /// What it means.
+    pub doc: &'static str,
+    /// What it holds.
+    pub ty: FieldType,
+}
+
+/// What a field holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FieldType {
+    /// An unsigned number.
+    Unsigned,
+    /// A signed number.
+    Signed,
+    /// True or false.
+    Flag,
+    /// One of these names, encoded as its index.
+    Choice(&'static [&'static str]),
+    /// Text in an array of this many bytes.
+    Text(usize),
+}
+
+/// The value of a field.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Value<'a> {
+    /// An unsigned number.
+    Unsigned(u64),
+    /// A signed number.
+    Signed(i64),
+    /// True or false.
+    Flag(bool),
+    /// Text, or the name of a choice.
+    Text(&'a str),
+}

@@ -1,0 +1,13 @@
+//! Shows events in Nsight Systems.
+
+use std::sync::Arc;
+
+use fabtrace_sink::runtime::{Context, Output, StartError};
+
+/// Starts the sink.
+pub fn start(_context: &Context) -> Result<Arc<dyn Output>, StartError> {
+    Err(StartError::new(
+        "this build has no nvtx sink",
+        "choose another",
+    ))
+}

@@ -1,0 +1,1 @@
+//! A NCCL network plugin over libfabric, built to be observed.
