@@ -1,1 +1,3 @@
 //! Follows NCCL's operations from enqueue to their last byte.
+
+pub mod join;
