@@ -1,0 +1,64 @@
+# Each target first installs what it needs and is missing, and says so: see scripts/setup.
+
+PREFIX ?= /usr/local
+PROFILE = release
+CARGO_FLAGS =
+SOAK_SECONDS ?= 600
+SETUP = scripts/setup
+
+LIBRARY := libnccl-net-fabtrace.so
+BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)
+DIST := target/dist
+VENV := target/tools/venv/bin
+# Where scripts/setup puts Rust, if this machine's own is missing or too old. `env` looks it up
+# when the recipe runs, which make itself does not always do.
+export PATH := $(CURDIR)/target/tools/rust/bin:$(PATH):$(HOME)/.cargo/bin
+CARGO := env cargo
+
+.NOTPARALLEL:
+.PHONY: build demo test lint install wheel test-verbs soak help
+
+build: ## Build the library and the command into target/dist
+	@$(SETUP) build
+	$(CARGO) build --locked --profile $(PROFILE) $(CARGO_FLAGS)
+	install -D $(BUILT)/libnccl_net_fabtrace.so $(DIST)/lib/$(LIBRARY)
+	install -D $(BUILT)/fabtrace $(DIST)/bin/fabtrace
+
+demo: build ## Run a checked all-reduce on loopback, with no GPU
+	@$(DIST)/bin/fabtrace demo
+
+test: ## Run the tests
+	@$(SETUP) test
+	$(CARGO) test --locked --workspace --no-fail-fast
+
+lint: ## Check formatting, lints and types
+	@$(SETUP) lint
+	$(CARGO) fmt --all --check
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/ruff check
+	$(VENV)/ruff format --check
+	$(VENV)/mypy
+	git grep -lE '^#!.*\b(ba)?sh\b' -- ':!*.md' | xargs shellcheck
+
+# Under sudo, install what the user has built, so that root owns nothing in target/.
+install: $(if $(and $(SUDO_USER),$(wildcard $(DIST)/bin/fabtrace)),,build)
+install: ## Install into PREFIX (default /usr/local), under DESTDIR if set
+	install -D $(DIST)/lib/$(LIBRARY) "$(DESTDIR)$(PREFIX)/lib/$(LIBRARY)"
+	install -D $(DIST)/bin/fabtrace "$(DESTDIR)$(PREFIX)/bin/fabtrace"
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/fabtrace" LICENSE
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/fabtrace/dashboards" dashboards/*.*
+
+wheel: build ## Build a wheel with the library and the command into dist/
+	@$(SETUP) wheel
+	$(VENV)/hatchling build --clean --target wheel
+
+test-verbs: ## Run the conformance tests on emulated verbs
+	@$(SETUP) build
+	scripts/test-verbs
+
+soak: ## Run the soak test for SOAK_SECONDS (default 600)
+	@$(SETUP) test
+	SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --locked --test soak -- --nocapture
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
