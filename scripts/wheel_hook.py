@@ -1,7 +1,6 @@
 """Builds the library and the command, and puts them in the wheel.
 
-They are installed as PREFIX/bin/fabtrace and PREFIX/lib/libnccl-net-fabtrace.so, as `make install`
-does, so the command finds the library in the same way after either.
+They are installed as PREFIX/bin/fabtrace and in PREFIX/lib/fabtrace, where the command looks.
 """
 
 import platform
@@ -38,4 +37,4 @@ class NativeBuild(BuildHookInterface):  # type: ignore[type-arg]
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-manylinux_2_{glibc}_{platform.machine()}"
         build_data["shared_scripts"][COMMAND] = "fabtrace"
-        build_data["shared_data"][LIBRARY] = f"lib/{Path(LIBRARY).name}"
+        build_data["shared_data"][LIBRARY] = f"lib/fabtrace/{Path(LIBRARY).name}"

@@ -1,10 +1,59 @@
 //! `fabtrace run`.
 
-use std::process::ExitCode;
+mod child;
+mod environment;
+mod library;
 
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::process::{Command, ExitCode};
+
+use child::Child;
+pub(crate) use environment::{Halves, environment};
+pub(crate) use library::find_library;
+
+/// Run a job over fabtrace, and say what went wrong if it fails
+///
+/// Sets the variables that `fabtrace info --env` prints, and starts COMMAND. Signals go to the
+/// command, and its exit status becomes ours.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Args {}
+#[command(after_help = "Examples:
+  fabtrace run -- torchrun --nproc-per-node 8 train.py
+  fabtrace run --sinks recorder,perfetto,prometheus -- torchrun --nproc-per-node 8 train.py
+  fabtrace run --profiler-only -- python train.py")]
+pub(crate) struct Args {
+    /// Comma list of sinks, in place of FABTRACE_SINKS
+    #[arg(long, value_name = "LIST")]
+    sinks: Option<String>,
+    /// Keep the job's own transport, and only follow its collectives
+    #[arg(long)]
+    profiler_only: bool,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
 
-pub(crate) fn run(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no run command")
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let halves = match args.profiler_only {
+        true => Halves::ProfilerOnly,
+        false => Halves::Both,
+    };
+    let (program, arguments) = args.command.split_first().expect("clap requires a command");
+    let mut command = Command::new(program);
+    command
+        .args(arguments)
+        .envs(environment(&find_library()?, halves)?)
+        .envs(args.sinks.map(|sinks| ("FABTRACE_SINKS", sinks)));
+
+    let child = match Child::spawn(&mut command) {
+        Ok(child) => child,
+        Err(error) => {
+            let program = program.display();
+            let _ = writeln!(io::stderr(), "fabtrace: cannot run {program}: {error}");
+            // The statuses that a shell gives.
+            let missing = error.kind() == io::ErrorKind::NotFound;
+            return Ok(ExitCode::from(if missing { 127 } else { 126 }));
+        }
+    };
+    Ok(child::exit_like(child.wait(|| ())?))
 }

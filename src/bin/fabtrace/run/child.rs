@@ -1,0 +1,124 @@
+//! Runs a command so that whoever started us can treat us as that command.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
+
+use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int};
+use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+
+/// The signals that ask a job to end.
+const ENDING: [c_int; 5] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, libc::SIGABRT];
+/// The others that schedulers and people send, for example to ask for a checkpoint.
+const OTHERS: [c_int; 6] = [
+    SIGALRM,
+    SIGCONT,
+    SIGUSR1,
+    SIGUSR2,
+    libc::SIGURG,
+    libc::SIGXCPU,
+];
+
+/// A running command.
+#[derive(Debug)]
+pub(super) struct Child {
+    process: std::process::Child,
+    awaited: libc::sigset_t,
+}
+
+impl Child {
+    /// Starts `command`. From now on our signals are held for [`Child::wait`], so this process
+    /// must have no other thread.
+    pub(super) fn spawn(command: &mut Command) -> io::Result<Self> {
+        let awaited = set_of(ENDING.into_iter().chain(OTHERS).chain([SIGCHLD]));
+        let inherited = mask(libc::SIG_BLOCK, &awaited);
+        // Were it ignored, the kernel would discard the child's status.
+        restore_default(SIGCHLD);
+        let prepare = move || {
+            mask(libc::SIG_SETMASK, &inherited);
+            // SIGKILL cannot be caught, so the kernel passes it on.
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        // SAFETY: `prepare` makes two system calls and allocates nothing.
+        let process = unsafe { command.pre_exec(prepare) }.spawn()?;
+        Ok(Self { process, awaited })
+    }
+
+    /// Passes signals on until the command ends. `before_ending` is called ahead of the first one
+    /// that asks it to end.
+    pub(super) fn wait(mut self, before_ending: impl FnOnce()) -> io::Result<ExitStatus> {
+        let mut before_ending = Some(before_ending);
+        loop {
+            if let Some(status) = self.process.try_wait()? {
+                return Ok(status);
+            }
+            let Some(info) = next_signal(&self.awaited).filter(|info| info.si_signo != SIGCHLD)
+            else {
+                continue;
+            };
+            if let Some(call) = before_ending.take_if(|_| ENDING.contains(&info.si_signo)) {
+                call();
+            }
+            // A terminal signals its whole foreground group. A second Ctrl-C would cut the job's
+            // own clean-up short.
+            let typed =
+                info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT);
+            if !typed {
+                // SAFETY: no memory is involved. The child is not reaped, so the id is still its.
+                unsafe { libc::kill(self.process.id().cast_signed(), info.si_signo) };
+            }
+        }
+    }
+}
+
+/// Ends this process as the command ended: with its exit code, or by its signal.
+pub(super) fn exit_like(status: ExitStatus) -> ExitCode {
+    let Some(signal) = status.signal() else {
+        return ExitCode::from(status.code().unwrap_or(1) as u8);
+    };
+    // Our core file could replace the job's.
+    let none = Rlimit {
+        current: Some(0),
+        maximum: Some(0),
+    };
+    let _ = setrlimit(Resource::Core, none);
+    restore_default(signal);
+    mask(libc::SIG_UNBLOCK, &set_of([signal]));
+    // SAFETY: no memory is involved.
+    unsafe { libc::raise(signal) };
+    // The first process of a container survives that, and says it as a shell would.
+    ExitCode::from(128 + signal as u8)
+}
+
+fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
+    let mut set = MaybeUninit::zeroed();
+    // SAFETY: `sigemptyset` initialises the set before anything reads it.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        for signal in signals {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        set.assume_init()
+    }
+}
+
+/// Changes the signal mask, and returns what it was.
+fn mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
+    let mut before = set_of([]);
+    // SAFETY: both point to initialised sets.
+    unsafe { libc::pthread_sigmask(how, set, &mut before) };
+    before
+}
+
+fn restore_default(signal: c_int) {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+/// Waits for one of `set`. Being stopped and continued gives `None`.
+fn next_signal(set: &libc::sigset_t) -> Option<libc::siginfo_t> {
+    let mut info = MaybeUninit::uninit();
+    // SAFETY: `sigwaitinfo` fills `info` when it succeeds.
+    unsafe { (libc::sigwaitinfo(set, info.as_mut_ptr()) > 0).then(|| info.assume_init()) }
+}
