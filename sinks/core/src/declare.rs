@@ -158,6 +158,15 @@ macro_rules! events {
                 }
             }
 
+            /// Emits an event whose kind is known only at run time.
+            #[cfg(feature = "runtime")]
+            #[doc(hidden)]
+            pub fn emit(self, emitter: &mut $crate::runtime::Emitter) {
+                match self {
+                    $(Self::$name(event) => emitter.emit(|| event),)+
+                }
+            }
+
             /// Calls `visit` with the name and value of each field, in order.
             pub fn visit<'a>(&'a self, mut visit: impl FnMut(&'static str, $crate::Value<'a>)) {
                 match self {$(
