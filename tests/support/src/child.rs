@@ -1,0 +1,149 @@
+//! A child process that cannot outlive its test.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, Command, ExitStatus, Stdio};
+use std::thread;
+
+pub use rustix::process::Signal;
+use rustix::process::{Pid, kill_process, set_parent_process_death_signal};
+
+use crate::{limit, wait};
+
+/// A running process. It is killed when this is dropped, or when the thread that started it ends.
+#[derive(Debug)]
+pub struct Child {
+    process: std::process::Child,
+    stdout: File,
+    stderr: File,
+}
+
+/// A process that has ended.
+#[derive(Debug)]
+pub struct Finished {
+    /// How.
+    pub status: ExitStatus,
+    /// What it wrote to stdout.
+    pub stdout: String,
+    /// What it wrote to stderr.
+    pub stderr: String,
+}
+
+impl Child {
+    /// Starts `command`, with a pipe for its input and its output kept.
+    #[track_caller]
+    pub fn spawn(command: &mut Command) -> Self {
+        let [stdout, stderr] = [(); 2].map(|()| tempfile::tempfile().expect("a file for output"));
+        let share = |file: &File| file.try_clone().expect("a descriptor for output");
+        command
+            .stdin(Stdio::piped())
+            .stdout(share(&stdout))
+            .stderr(share(&stderr));
+        // SAFETY: the hook is one system call.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let process = (command.spawn()).unwrap_or_else(|error| panic!("{command:?}: {error}"));
+        Self {
+            process,
+            stdout,
+            stderr,
+        }
+    }
+
+    /// Runs `command` to its end.
+    #[track_caller]
+    pub fn run(command: &mut Command) -> Finished {
+        Self::spawn(command).finish()
+    }
+
+    /// Its process id.
+    pub fn pid(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// Sends it a signal.
+    #[track_caller]
+    pub fn signal(&mut self, signal: Signal) {
+        assert_eq!(
+            self.status(),
+            None,
+            "it has already ended:\n{}",
+            self.stderr()
+        );
+        kill_process(Pid::from_child(&self.process), signal).expect("a child can be signalled");
+    }
+
+    /// The pipe to its input, which is open until this is dropped.
+    pub fn stdin(&mut self) -> Option<ChildStdin> {
+        self.process.stdin.take()
+    }
+
+    /// What it has written to stdout so far.
+    pub fn stdout(&self) -> String {
+        text(&self.stdout)
+    }
+
+    /// What it has written to stderr so far.
+    pub fn stderr(&self) -> String {
+        text(&self.stderr)
+    }
+
+    /// How it ended, if it has.
+    pub fn status(&mut self) -> Option<ExitStatus> {
+        self.process.try_wait().expect("a child can be waited for")
+    }
+
+    /// Closes its input and waits for its end.
+    #[track_caller]
+    pub fn finish(&mut self) -> Finished {
+        drop(self.stdin());
+        // Longer than the child's own deadlines, whose messages say more.
+        let status = wait::within(2 * limit(), || self.status());
+        let status = status.expect("the child ends in time");
+        Finished {
+            status,
+            stdout: self.stdout(),
+            stderr: self.stderr(),
+        }
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+        if thread::panicking() {
+            eprintln!(
+                "---- stderr of process {} ----\n{}",
+                self.pid(),
+                self.stderr()
+            );
+        }
+    }
+}
+
+impl Finished {
+    /// Asserts that it exited with 0.
+    #[track_caller]
+    pub fn success(self) -> Self {
+        let Self {
+            status,
+            stdout,
+            stderr,
+        } = &self;
+        assert!(status.success(), "{status}\n{stdout}\n{stderr}");
+        self
+    }
+}
+
+/// Reads without moving the position that the child writes at.
+fn text(file: &File) -> String {
+    let mut bytes = vec![
+        0;
+        file.metadata()
+            .map_or(0, |metadata| metadata.len() as usize)
+    ];
+    file.read_exact_at(&mut bytes, 0)
+        .expect("output can be read");
+    String::from_utf8_lossy(&bytes).into_owned()
+}

@@ -1,0 +1,43 @@
+//! What the tests that span processes share. Everything here panics on failure, saying why.
+//!
+//! A test's first statement declares what its ranks do. The ranks are copies of the test binary,
+//! which run that same test up to that statement, do the work and exit.
+//!
+//! ```no_run
+//! use support::{Program, recv_checked, send_filled};
+//!
+//! let program = Program::new(|rank| {
+//!     let (mut next, mut previous) = rank.ring(&rank.net());
+//!     match rank.index() {
+//!         0 => send_filled(&mut next, 4096, 7),
+//!         _ => recv_checked(&mut previous, 4096, 7),
+//!     }
+//!     rank.barrier("done");
+//! });
+//! program.job(2).env("FABTRACE_FORCE_NUM_RAILS", "2").run();
+//! ```
+//!
+//! | Variable | Use |
+//! |---|---|
+//! | `TEST_LIBRARY`, `TEST_COMMAND` | another build of the library or the command |
+//! | `TEST_PROVIDER` | `FI_PROVIDER` for every child |
+//! | `TEST_SLOWDOWN` | multiplies every deadline, for emulators and valgrind |
+
+mod board;
+mod child;
+mod job;
+mod paths;
+pub mod pattern;
+mod rank;
+mod sandbox;
+mod transfer;
+mod wait;
+
+pub use crate::board::Board;
+pub use crate::child::{Child, Finished, Signal};
+pub use crate::job::{Job, Program, Running};
+pub use crate::paths::{command, libfabric2, library, program, python, repository, skip, tool};
+pub use crate::rank::Rank;
+pub use crate::sandbox::Sandbox;
+pub use crate::transfer::{done, irecv, isend, recv_checked, send_filled};
+pub use crate::wait::{limit, wait_for, wait_until};
