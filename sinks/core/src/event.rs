@@ -286,7 +286,7 @@ crate::declare::events! {
         func: Func = "The function.",
         seq: u64 = "How many of this function came before it on the communicator; for P2p, with this peer.",
         count: u64 = "The element count.",
-        bytes: u64 = "The count times the size of the datatype.",
+        bytes: u64 = "The count times the size of the datatype: one rank's share for AllGather and ReduceScatter.",
         peer: i32 = "The peer of a P2p operation, or the root of a collective.",
         channels: u8 = "How many channels it uses.",
         graph: bool = "Whether it belongs to a CUDA graph, whose replays may repeat `seq`.",
@@ -304,10 +304,10 @@ crate::declare::events! {
         seq: u64 = "As in `op_start`.",
         bytes: u64 = "As in `op_start`.",
         start_ns: u64 = "The time of `op_start`.",
-        active_ns: u64 = "When its first child began; `start_ns` if it had none.",
+        active_ns: u64 = "When its first child left the proxy's queue or began on the GPU; `start_ns` if it had none.",
         end_ns: u64 = "When its last child ended; when it was enqueued if it had none.",
-        children: u32 = "How many proxy operations and kernel channels it had.",
-        gpu_wait_ns: u64 = "How long the proxy had nothing to do for it but wait for the GPU.",
+        children: u32 = "How many proxy operations and kernel channels it had. With none, its real end is not known.",
+        gpu_wait_ns: u64 = "How long its first send waited for nothing but the GPU.",
         outcome: Outcome = "`ok` or `unfinished`.",
     }
     /// A group, an API call or a kernel launch began.
