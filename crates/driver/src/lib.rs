@@ -38,6 +38,7 @@ mod properties;
 mod request;
 mod table;
 mod wait;
+pub mod workers;
 
 pub use nccl_abi::NcclResult;
 
