@@ -1,0 +1,409 @@
+//! [`Fabric`] over libfabric's RDM endpoints.
+
+mod keys;
+mod operations;
+mod port;
+mod rail;
+mod regions;
+
+use std::ops::Range;
+use std::{io, ptr};
+
+use fabtrace_fabric::{
+    Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Packet, PeerId,
+    PortId, Refusal, RegionId, Remote, Route, Token, Write,
+};
+use libfabric_sys as sys;
+use slab::Slab;
+
+use self::operations::{Operation, Operations};
+use self::port::{Lane, Port};
+pub(crate) use self::rail::Rail;
+use self::regions::Regions;
+use crate::profile::Profile;
+use crate::quirks::Medium;
+use crate::raw::{Endpoint, Info, Local, signals};
+
+/// One device, open. The fields drop in order: endpoints close before the memory that they use.
+#[derive(Debug)]
+pub(crate) struct OfiFabric {
+    ports: Slab<Port>,
+    regions: Regions,
+    operations: Operations,
+    /// A packet of each arena, which keeps it mapped for as long as it is registered.
+    arenas: Vec<Packet>,
+    rails: Vec<Rail>,
+    /// The only port of a provider with costly ones, until it is asked for. It is opened first
+    /// because registrations may have to be bound to it.
+    unclaimed: Option<PortId>,
+    caps: Caps,
+    max_write: usize,
+    profile: Profile,
+}
+
+// SAFETY: every `Rc` and libfabric object inside is reachable only from this value, so they all
+// move together, and `FI_THREAD_DOMAIN` allows any thread as long as calls do not overlap.
+unsafe impl Send for OfiFabric {}
+
+/// The local memory of a transfer.
+#[derive(Clone, Copy)]
+struct Span {
+    region: RegionId,
+    range: libc::iovec,
+}
+
+impl Span {
+    /// A range of a packet. One that is not inside it becomes a range that no region covers.
+    #[inline]
+    fn of(packet: &Packet, range: Range<usize>) -> Self {
+        let iov_base = packet.as_raw().wrapping_add(range.start).cast();
+        let iov_len = packet.get(range).map_or(usize::MAX, <[u8]>::len);
+        Self {
+            region: packet.region(),
+            range: libc::iovec { iov_base, iov_len },
+        }
+    }
+}
+
+impl OfiFabric {
+    /// Opens a rail for each of `infos`, of which there are one to four.
+    pub(crate) fn open(infos: Vec<Info>, profile: Profile) -> Result<Self, Error> {
+        let least = |of: fn(&Info) -> usize| infos.iter().map(of).min().unwrap_or(0);
+        let (max_posted, max_write) = (least(Info::max_posted), least(Info::max_transfer));
+        let caps = Caps {
+            rails: infos.len() as u8,
+            max_packet: profile.max_packet.min(max_write),
+            max_posted,
+            immediate: profile.immediate,
+            port_per_peer: profile.quirks.medium == Medium::Tcp,
+            passive_target: profile.passive_target,
+        };
+        let regions = Regions::new(&infos[0]);
+        let open = |info| Rail::open(info, profile.quirks.queue_size);
+        let mut fabric = Self {
+            ports: Slab::new(),
+            regions,
+            operations: Operations::new().map_err(|error| Error::new("mmap", error))?,
+            arenas: Vec::new(),
+            rails: signals::preserved(|| infos.into_iter().map(open).collect::<Result<_, _>>())?,
+            unclaimed: None,
+            caps,
+            max_write,
+            profile,
+        };
+        if !caps.port_per_peer {
+            fabric.unclaimed = Some(signals::preserved(|| fabric.open_port())?);
+        }
+        // Makes the first arena, whose own packet is where flushes read to.
+        fabric.packets(0, 1)?;
+        Ok(fabric)
+    }
+
+    fn register_with(
+        &mut self,
+        buffer: Buffer,
+        access: u64,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<RegionId, Error> {
+        let gpu = match buffer.location() {
+            Location::Host => None,
+            Location::Cuda => Some(self.profile.gpu.locate(buffer, dmabuf)?),
+        };
+        self.regions
+            .register(&self.rails, self.ports.get(0), buffer, access, gpu)
+    }
+
+    /// Checks a transfer and has `post` start it, with the next free context.
+    #[inline]
+    fn start(
+        &self,
+        port: PortId,
+        rail: u8,
+        span: Span,
+        post: impl FnOnce(&Lane, Local) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let lane = self
+            .ports
+            .get(port.0 as usize)
+            .and_then(|port| port.get(usize::from(rail)));
+        let lane = lane.ok_or_else(|| misuse("the endpoint is closed"))?;
+        let descriptor = self.regions.descriptor(span.region, rail, &span.range);
+        let local = Local {
+            range: span.range,
+            descriptor: descriptor.ok_or_else(|| misuse("the memory is not registered"))?,
+            context: self.operations.next_context().ok_or(Refusal::Busy)?,
+        };
+        post(lane, local)
+    }
+
+    /// As [`Self::start`], for a transfer to a peer, whose handle `post` gets.
+    #[inline]
+    fn start_to(
+        &self,
+        route: Route,
+        span: Span,
+        post: impl FnOnce(&Endpoint, Local, u64) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        self.start(route.port, route.rail, span, |lane, local| {
+            let peer = lane
+                .handle(route.peer)
+                .ok_or_else(|| misuse("the peer was removed"))?;
+            post(&lane.endpoint, local, peer)
+        })
+    }
+
+    /// Keeps a packet for as long as its transfer, or gives it back if that did not start.
+    #[inline]
+    fn hold(
+        &mut self,
+        started: Result<(), Refusal>,
+        port: PortId,
+        packet: Packet,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        match started {
+            Ok(()) => {
+                self.operations.add(Operation {
+                    token,
+                    port,
+                    packet: Some(packet),
+                });
+                Ok(())
+            }
+            Err(refusal) => Err((refusal, packet)),
+        }
+    }
+
+    /// Reads every queue until it is empty. Peers run out of credit, so this ends.
+    fn drain(&mut self, out: &mut Vec<Completion>) {
+        for (index, rail) in (0..).zip(&self.rails) {
+            while rail
+                .queue
+                .read(|entry| self.operations.complete(index, entry, out))
+            {}
+        }
+    }
+}
+
+#[cold]
+fn misuse(why: &str) -> Refusal {
+    Error::new("posting a transfer", why).into()
+}
+
+/// Why packets could not be made.
+struct ArenaError(Error);
+
+impl From<io::Error> for ArenaError {
+    fn from(error: io::Error) -> Self {
+        Self(Error::new("mmap", error))
+    }
+}
+
+impl Fabric for OfiFabric {
+    fn caps(&self) -> Caps {
+        self.caps
+    }
+
+    fn open_port(&mut self) -> Result<PortId, Error> {
+        if let Some(port) = self.unclaimed.take() {
+            return Ok(port);
+        }
+        let lanes = self
+            .rails
+            .iter()
+            .map(|rail| Lane::open(rail, &self.profile));
+        let port = lanes.collect::<Result<_, _>>()?;
+        Ok(PortId(self.ports.insert(port) as u32))
+    }
+
+    fn close_port(&mut self, port: PortId, out: &mut Vec<Completion>) {
+        let Some(lanes) = self.ports.try_remove(port.0 as usize) else {
+            return;
+        };
+        // A card forgets an endpoint's completions when it closes, so they are read first.
+        self.drain(out);
+        // tcp leaves a half-accepted connection pointing at its closed endpoint, and would follow
+        // that pointer when the peer next speaks. Hanging up makes it let go while that is safe.
+        if self.caps.port_per_peer {
+            crate::sockets::hang_up(lanes.iter().filter_map(|lane| lane.sockets.as_ref()));
+            self.drain(out);
+        }
+        self.regions.unbind();
+        for (lane, rail) in lanes.into_iter().zip(&mut self.rails) {
+            lane.close(rail);
+        }
+        self.drain(out);
+        self.operations.cancel(port, out);
+    }
+
+    fn address(&self, port: PortId, rail: u8) -> Address {
+        self.ports[port.0 as usize][usize::from(rail)]
+            .address
+            .clone()
+    }
+
+    fn add_peer(&mut self, port: PortId, rail: u8, address: &[u8]) -> Result<PeerId, Error> {
+        let rail = usize::from(rail);
+        let lane = self
+            .ports
+            .get_mut(port.0 as usize)
+            .and_then(|port| port.get_mut(rail));
+        let lane = lane.ok_or_else(|| Error::new("fi_av_insert", "there is no such endpoint"))?;
+        lane.add_peer(&mut self.rails[rail], address)
+    }
+
+    fn remove_peer(&mut self, route: Route) {
+        let rail = usize::from(route.rail);
+        if let Some(port) = self.ports.get_mut(route.port.0 as usize) {
+            port[rail].remove_peer(&mut self.rails[rail], route.peer);
+        }
+    }
+
+    fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {
+        let register = |arena| {
+            self.register_with(arena, regions::PACKET_ACCESS, None)
+                .map_err(ArenaError)
+        };
+        let mut packets = Packet::arena(count + 1, size, register).map_err(|error| error.0)?;
+        self.arenas.extend(packets.pop());
+        Ok(packets)
+    }
+
+    fn register(
+        &mut self,
+        buffer: Buffer,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<RegionId, Error> {
+        self.register_with(
+            buffer,
+            regions::access_flags(access, buffer.location()),
+            dmabuf,
+        )
+    }
+
+    fn deregister(&mut self, region: RegionId) {
+        self.regions.deregister(region);
+    }
+
+    fn remote(&self, region: RegionId, rail: u8, address: usize) -> Remote {
+        let nowhere = Remote {
+            address: 0,
+            key: sys::FI_KEY_NOTAVAIL,
+        };
+        self.regions
+            .remote(region, rail, address)
+            .unwrap_or(nowhere)
+    }
+
+    fn post_recv(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        packet: Packet,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        let started = self.start(
+            port,
+            rail,
+            Span::of(&packet, 0..packet.len()),
+            |lane, local| {
+                // SAFETY: `hold` keeps the packet and the context until the operation ends.
+                unsafe { lane.endpoint.recv(local) }
+            },
+        );
+        self.hold(started, port, packet, token)
+    }
+
+    fn post_send(
+        &mut self,
+        route: Route,
+        packet: Packet,
+        len: usize,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        let started = self.start_to(route, Span::of(&packet, 0..len), |endpoint, local, peer| {
+            // SAFETY: as in `post_recv`.
+            unsafe { endpoint.send(local, peer, self.profile.quirks.completion()) }
+        });
+        self.hold(started, route.port, packet, token)
+    }
+
+    fn post_write(&mut self, route: Route, write: Write, token: Token) -> Result<(), Refusal> {
+        let (iov_len, most) = (write.source.len(), self.max_write);
+        if iov_len > most {
+            return Err(misuse(&format!(
+                "{iov_len} bytes are more than the NIC's limit of {most}"
+            )));
+        }
+        let iov_base = ptr::with_exposed_provenance_mut(write.source.address());
+        let span = Span {
+            region: write.region,
+            range: libc::iovec { iov_base, iov_len },
+        };
+        let (data, flags) = match write.immediate {
+            Some(data) => (
+                data,
+                sys::FI_REMOTE_CQ_DATA | self.profile.quirks.completion(),
+            ),
+            None => (0, sys::FI_DELIVERY_COMPLETE),
+        };
+        self.start_to(route, span, |endpoint, local, peer| {
+            // SAFETY: the buffer is lent while it is registered, and the context is kept below.
+            unsafe { endpoint.write(local, peer, write.target, data, flags) }
+        })?;
+        self.operations.add(Operation {
+            token,
+            port: route.port,
+            packet: None,
+        });
+        Ok(())
+    }
+
+    fn post_place(
+        &mut self,
+        route: Route,
+        packet: Packet,
+        range: Range<usize>,
+        target: Remote,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        let started = self.start_to(route, Span::of(&packet, range), |endpoint, local, peer| {
+            // SAFETY: as in `post_recv`.
+            unsafe { endpoint.write(local, peer, target, 0, sys::FI_DELIVERY_COMPLETE) }
+        });
+        self.hold(started, route.port, packet, token)
+    }
+
+    fn post_flush(&mut self, route: Route, source: Remote, token: Token) -> Result<(), Refusal> {
+        let scratch = &self.arenas[0];
+        let range = libc::iovec {
+            iov_base: scratch.as_raw().cast(),
+            iov_len: 1,
+        };
+        self.start_to(
+            route,
+            Span {
+                region: scratch.region(),
+                range,
+            },
+            |endpoint, local, peer| {
+                // SAFETY: that byte is never read and outlives the ports; the context is kept below.
+                unsafe { endpoint.read(local, peer, source) }
+            },
+        )?;
+        self.operations.add(Operation {
+            token,
+            port: route.port,
+            packet: None,
+        });
+        Ok(())
+    }
+
+    fn poll(&mut self, out: &mut Vec<Completion>) {
+        for (index, rail) in (0..).zip(&self.rails) {
+            rail.queue
+                .read(|entry| self.operations.complete(index, entry, out));
+        }
+    }
+}

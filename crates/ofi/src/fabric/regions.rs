@@ -1,0 +1,135 @@
+//! Memory that is registered on every rail.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use arrayvec::ArrayVec;
+use fabtrace_fabric::{Access, Buffer, DmaBuf, Error, Location, MAX_RAILS, RegionId, Remote};
+use libfabric_sys as sys;
+use slab::Slab;
+
+use super::Rail;
+use super::keys::Keys;
+use super::port::Port;
+use crate::cuda::CuDevice;
+use crate::raw::{Info, MemoryRegion, Registration};
+
+/// The access that the plugin's own buffers need. None of it is remote.
+pub(super) const PACKET_ACCESS: u64 = sys::FI_SEND | sys::FI_RECV | sys::FI_WRITE | sys::FI_READ;
+
+/// The least access that serves an application's buffer.
+pub(super) fn access_flags(access: Access, location: Location) -> u64 {
+    match (access, location) {
+        (Access::Source, _) => sys::FI_WRITE,
+        (Access::Target, Location::Host) => sys::FI_REMOTE_WRITE,
+        (Access::Target, Location::Cuda) => sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ,
+    }
+}
+
+#[derive(Debug)]
+struct Region {
+    buffer: Buffer,
+    /// Empty if the provider needs no registration for this use.
+    rails: ArrayVec<MemoryRegion, MAX_RAILS>,
+}
+
+/// A fabric's registrations, under its provider's `FI_MR_*` modes.
+#[derive(Debug)]
+pub(super) struct Regions {
+    open: Slab<Region>,
+    /// None if the provider picks them.
+    keys: Option<Keys>,
+    needs_local: bool,
+    virtual_addresses: bool,
+    endpoint_bound: bool,
+}
+
+impl Regions {
+    pub(super) fn new(info: &Info) -> Self {
+        Self {
+            open: Slab::new(),
+            keys: (!info.needs(sys::FI_MR_PROV_KEY)).then(|| Keys::new(info.key_size())),
+            needs_local: info.needs(sys::FI_MR_LOCAL),
+            virtual_addresses: info.needs(sys::FI_MR_VIRT_ADDR),
+            endpoint_bound: info.needs(sys::FI_MR_ENDPOINT),
+        }
+    }
+
+    /// Registers `buffer`. `port` is the fabric's only one, if registrations are bound to it.
+    pub(super) fn register(
+        &mut self,
+        rails: &[Rail],
+        port: Option<&Port>,
+        buffer: Buffer,
+        access: u64,
+        gpu: Option<(CuDevice, Option<DmaBuf>)>,
+    ) -> Result<RegionId, Error> {
+        let refuse = |why| Error::new("fi_mr_regattr", why);
+        let mut region = Region {
+            buffer,
+            rails: ArrayVec::new(),
+        };
+        let port = match port {
+            None if self.endpoint_bound => return Err(refuse("the endpoint is closed")),
+            port => port.filter(|_| self.endpoint_bound),
+        };
+        // A card that does not require local registrations would make its own for each transfer.
+        let wanted = self.needs_local || self.endpoint_bound || gpu.is_some();
+        if wanted || access & sys::FI_REMOTE_WRITE != 0 {
+            for (index, rail) in rails.iter().enumerate() {
+                let key = self.keys.as_mut().map_or(Some(0), Keys::next);
+                let what = Registration {
+                    buffer,
+                    access,
+                    key: key.ok_or_else(|| refuse("every key has been used"))?,
+                    gpu: gpu.map(|(device, _)| device),
+                    dmabuf: gpu.and_then(|(_, dmabuf)| dmabuf),
+                };
+                let endpoint = port.map(|port| &port[index].endpoint);
+                region
+                    .rails
+                    .push(MemoryRegion::register(&rail.domain, what, endpoint)?);
+            }
+        }
+        Ok(RegionId(self.open.insert(region) as u32))
+    }
+
+    pub(super) fn deregister(&mut self, region: RegionId) {
+        self.open.try_remove(region.0 as usize);
+    }
+
+    /// Ends the registrations that would keep the endpoints from closing.
+    pub(super) fn unbind(&mut self) {
+        if self.endpoint_bound {
+            self.open.clear();
+        }
+    }
+
+    /// The descriptor with which a rail may use `range`, if the region covers it.
+    #[inline]
+    pub(super) fn descriptor(
+        &self,
+        region: RegionId,
+        rail: u8,
+        range: &libc::iovec,
+    ) -> Option<*mut c_void> {
+        let region = self.open.get(region.0 as usize)?;
+        region.buffer.part(range.iov_base.addr(), range.iov_len)?;
+        let registered = region.rails.get(usize::from(rail));
+        Some(registered.map_or(ptr::null_mut(), MemoryRegion::descriptor))
+    }
+
+    #[inline]
+    pub(super) fn remote(&self, region: RegionId, rail: u8, address: usize) -> Option<Remote> {
+        let region = self.open.get(region.0 as usize)?;
+        let origin = if self.virtual_addresses {
+            0
+        } else {
+            region.buffer.address()
+        };
+        Some(Remote {
+            address: address.checked_sub(origin)? as u64,
+            key: region.rails.get(usize::from(rail))?.key(),
+        })
+    }
+}
