@@ -8,7 +8,21 @@ macro_rules! choices {
     ($(
         $(#[doc = $doc:literal])+
         $name:ident { $($(#[doc = $variant_doc:literal])+ $variant:ident = $text:literal,)+ }
-    )+) => {$(
+    )+) => {
+    /// Every set of named values.
+    #[cfg(feature = "runtime")]
+    #[doc(hidden)]
+    pub const CHOICES: &[$crate::ChoiceInfo] = &[$($crate::ChoiceInfo {
+        name: stringify!($name),
+        doc: concat!($($doc),+).trim_ascii_start(),
+        values: $name::NAMES,
+        docs: &[
+            "Not known, or added by a later release.",
+            $(concat!($($variant_doc),+).trim_ascii_start()),+
+        ],
+    }),+];
+
+    $(
         $(#[doc = $doc])+
         #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
         #[cfg_attr(not(feature = "runtime"), non_exhaustive)]

@@ -2,7 +2,13 @@
 //!
 //! Implement [`Sink`] to receive [`Record`]s on a thread of the sink's own. Traffic never waits for
 //! a sink: what it cannot take in time is dropped and reported as [`event::Dropped`].
+//! [`export_sink!`] makes a library of it that `FABTRACE_SINKS` can name.
+//!
+//! Later releases add events, fields and named values, so matches and patterns need a `_` or `..`.
+//! Hidden items and the `runtime` feature belong to the plugin, and may change in any release.
 
+#[doc(hidden)]
+pub mod abi;
 mod declare;
 pub mod event;
 mod field;
@@ -18,4 +24,6 @@ pub use event::{Event, Kind};
 pub use field::Text;
 pub use interest::Interest;
 pub use record::{Record, Sink};
+#[cfg(feature = "runtime")]
+pub use schema::ChoiceInfo;
 pub use schema::{FieldInfo, FieldType, KindInfo, Value};

@@ -15,6 +15,17 @@ pub struct Record {
     pub event: Event,
 }
 
+impl Record {
+    /// A record, such as a sink's own tests need. Every event's struct has a `Default`.
+    pub fn new(time_ns: u64, source: u32, event: impl Into<Event>) -> Self {
+        Self {
+            time_ns,
+            source,
+            event: event.into(),
+        }
+    }
+}
+
 /// A receiver of events. It runs on a thread of its own, so it may format, write and block.
 ///
 /// A sink that panics is switched off, and traffic runs on.

@@ -24,8 +24,24 @@ pub struct FieldInfo {
     pub ty: FieldType,
 }
 
+/// A set of named values.
+#[cfg(feature = "runtime")]
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct ChoiceInfo {
+    /// The name of its type.
+    pub name: &'static str,
+    /// What it tells.
+    pub doc: &'static str,
+    /// The name of each value, in the order of their encoding.
+    pub values: &'static [&'static str],
+    /// The meaning of each value.
+    pub docs: &'static [&'static str],
+}
+
 /// What a field holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "runtime"), non_exhaustive)]
 pub enum FieldType {
     /// An unsigned number.
     Unsigned,
@@ -39,8 +55,20 @@ pub enum FieldType {
     Text(usize),
 }
 
+impl FieldType {
+    /// How many words its encoding takes.
+    #[doc(hidden)]
+    pub const fn words(self) -> usize {
+        match self {
+            Self::Text(size) => size / size_of::<u64>(),
+            Self::Unsigned | Self::Signed | Self::Flag | Self::Choice(_) => 1,
+        }
+    }
+}
+
 /// The value of a field.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(feature = "runtime"), non_exhaustive)]
 pub enum Value<'a> {
     /// An unsigned number.
     Unsigned(u64),

@@ -65,11 +65,8 @@ impl Sink for LogFile {
         }
         if missed > 0 {
             self.reported += missed;
-            self.lines.push(&Record {
-                time_ns: record.time_ns,
-                source: 0,
-                event: Dropped { count: missed }.into(),
-            });
+            let dropped = Dropped { count: missed };
+            self.lines.push(&Record::new(record.time_ns, 0, dropped));
         }
         if !matches!(record.event, Event::Dropped(_)) {
             self.held += 1;

@@ -1,5 +1,6 @@
 //! What the tests of the sinks share: sample events, captured warnings, and the real readers.
 
+mod tools;
 mod warnings;
 
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use fabtrace_sink::runtime::Context;
 use fabtrace_sink::runtime::settings::Loaded;
 use fabtrace_sink::{Event, FieldType, Kind};
 
+pub use tools::{Printed, c_library, example_sinks, repository, run};
 pub use warnings::Warnings;
 
 /// A process with these settings and no others.
