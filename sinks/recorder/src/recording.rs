@@ -57,9 +57,17 @@ impl Recording {
         self.moment.taken_ns().saturating_sub(time_ns)
     }
 
-    /// Whether it shows an error, or work that has not ended.
+    /// Whether anything has failed, or was given up before it ended.
+    pub fn has_failed(&self) -> bool {
+        let mut totals = self.totals.iter();
+        self.moment.errors > 0
+            || self.moment.unfinished > 0
+            || totals.any(|total| total.counters.failed > 0)
+    }
+
+    /// Whether anything has failed or is still open.
     pub fn is_troubled(&self) -> bool {
-        self.moment.errors > 0 || !self.requests.is_empty() || !self.operations.is_empty()
+        self.has_failed() || !self.requests.is_empty() || !self.operations.is_empty()
     }
 }
 
@@ -84,6 +92,8 @@ pub struct Moment {
     pub errors: u64,
     /// How many stalls there have been.
     pub stalls: u64,
+    /// How many operations were given up before they ended.
+    pub unfinished: u64,
 }
 
 impl Moment {
@@ -140,6 +150,8 @@ named! {
         Error = "error",
         /// The process was exiting.
         Exit = "exit",
+        /// Every request that had stalled has ended well.
+        Recovered = "recovered",
     }
 
     /// How a process was when the copy was taken.
@@ -216,6 +228,23 @@ pub struct Counters {
     pub back_pressure_ns: u64,
     /// Payload that each rail has carried, eagerly or in segments.
     pub rail_bytes: [u64; MAX_RAILS],
+}
+
+impl Counters {
+    /// Combines each count with its like in `other`, to make a sum or a difference.
+    #[must_use]
+    pub fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            posted: combine(self.posted, other.posted),
+            completed: combine(self.completed, other.completed),
+            failed: combine(self.failed, other.failed),
+            bytes: combine(self.bytes, other.bytes),
+            open_ns: combine(self.open_ns, other.open_ns),
+            control_wait_ns: combine(self.control_wait_ns, other.control_wait_ns),
+            back_pressure_ns: combine(self.back_pressure_ns, other.back_pressure_ns),
+            rail_bytes: std::array::from_fn(|i| combine(self.rail_bytes[i], other.rail_bytes[i])),
+        }
+    }
 }
 
 /// This process's membership of a communicator.

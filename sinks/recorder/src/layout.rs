@@ -1,0 +1,261 @@
+//! Version 1 of the live file, in 64-bit words. `docs/file-formats.md` describes it.
+
+use fabtrace_sink::event::WaitFor;
+use fabtrace_sink::{Event, Kind};
+
+use crate::shared::ring::CHUNK_STATE;
+use crate::shared::table::Region;
+use crate::{MAX_RAILS, Part};
+
+pub(crate) const LIVE_MAGIC: [u8; 8] = *b"FABTLIVE";
+pub(crate) const VERSION: u64 = 1;
+
+/// The words of the header, after the magic and the version.
+pub(crate) mod header {
+    /// Three words: the file's device and inode, and the boot of its host.
+    pub(crate) const PLACE: usize = 2;
+    /// When the process began, in clock ticks since boot.
+    pub(crate) const BIRTH: usize = 5;
+    pub(crate) const STARTED_NS: usize = 6;
+    pub(crate) const HEARTBEAT_NS: usize = 7;
+    /// The wall clock less the event clock. Unlike a second time, it fits any recent heartbeat.
+    pub(crate) const WALL_OFFSET_NS: usize = 8;
+    pub(crate) const EXITED: usize = 9;
+    pub(crate) const ERRORS: usize = 10;
+    pub(crate) const STALLS: usize = 11;
+    pub(crate) const UNFINISHED: usize = 12;
+    pub(crate) const OVERWRITTEN_NS: usize = 13;
+    /// A row of the directory follows for each table.
+    pub(crate) const DIRECTORY: usize = 16;
+    pub(crate) const WORDS: usize = 256;
+}
+
+/// The words of a row of the directory.
+pub(crate) mod row {
+    pub(crate) const OFFSET: usize = 0;
+    pub(crate) const CELLS: usize = 1;
+    pub(crate) const CELL_WORDS: usize = 2;
+    pub(crate) const STATE_WORDS: usize = 3;
+    pub(crate) const TICKETS: usize = 4;
+    /// How many entries found no room.
+    pub(crate) const MISSED: usize = 5;
+    pub(crate) const WORDS: usize = 8;
+}
+
+/// The state of a connection and of a total both begin with these.
+pub(crate) mod counter {
+    pub(crate) const POSTED: usize = 0;
+    pub(crate) const COMPLETED: usize = 1;
+    pub(crate) const FAILED: usize = 2;
+    pub(crate) const BYTES: usize = 3;
+    pub(crate) const OPEN_NS: usize = 4;
+    pub(crate) const CONTROL_WAIT_NS: usize = 5;
+    pub(crate) const BACK_PRESSURE_NS: usize = 6;
+    pub(crate) const RAIL_BYTES: usize = 7;
+    pub(crate) const WORDS: usize = RAIL_BYTES + super::MAX_RAILS;
+}
+
+/// The rest of a connection's state: pairs of a time, 0 until it happens, and a value.
+pub(crate) mod connection {
+    pub(crate) const LAST_POSTED: usize = super::counter::WORDS;
+    pub(crate) const LAST_COMPLETED: usize = LAST_POSTED + 2;
+    pub(crate) const CLOSED: usize = LAST_COMPLETED + 2;
+    pub(crate) const FAILED: usize = CLOSED + 2;
+    pub(crate) const WORDS: usize = FAILED + 2;
+}
+
+/// The rest of a total's state.
+pub(crate) mod total {
+    pub(crate) const DEV: usize = super::counter::WORDS;
+    pub(crate) const DIRECTION: usize = DEV + 1;
+    pub(crate) const WORDS: usize = DIRECTION + 1;
+}
+
+/// The settings are `NAME=VALUE` texts, each ended by a NUL.
+pub(crate) const SETTINGS_WORDS: usize = 1023;
+/// No table has more cells.
+pub(crate) const MAX_CELLS: usize = 1 << 20;
+/// Cells are whole cache lines, so that no two writers share one.
+pub(crate) const LINE_WORDS: usize = 8;
+
+/// The tables, in the order of the directory and of the file.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TableId {
+    Process,
+    Settings,
+    Rails,
+    Communicators,
+    Errors,
+    Stalls,
+    Totals,
+    Latest,
+    Operations,
+    Requests,
+    Connections,
+    Ring,
+}
+
+impl TableId {
+    pub(crate) const ALL: [Self; 12] = [
+        Self::Process,
+        Self::Settings,
+        Self::Rails,
+        Self::Communicators,
+        Self::Errors,
+        Self::Stalls,
+        Self::Totals,
+        Self::Latest,
+        Self::Operations,
+        Self::Requests,
+        Self::Connections,
+        Self::Ring,
+    ];
+
+    /// Where its row of the directory begins.
+    pub(crate) const fn row(self) -> usize {
+        header::DIRECTORY + self as usize * row::WORDS
+    }
+
+    pub(crate) const fn part(self) -> Part {
+        match self {
+            Self::Process | Self::Settings => Part::File,
+            Self::Rails => Part::Rails,
+            Self::Communicators => Part::Communicators,
+            Self::Errors => Part::Errors,
+            Self::Stalls => Part::Stalls,
+            Self::Totals => Part::Totals,
+            Self::Latest => Part::Latest,
+            Self::Operations => Part::Operations,
+            Self::Requests => Part::Requests,
+            Self::Connections => Part::Connections,
+            Self::Ring => Part::Records,
+        }
+    }
+
+    /// How many words of a cell come before its record.
+    pub(crate) const fn state_words(self) -> usize {
+        match self {
+            Self::Settings => SETTINGS_WORDS,
+            Self::Connections => connection::WORDS,
+            Self::Totals => total::WORDS,
+            Self::Ring => CHUNK_STATE,
+            // When it was left; its `Progress`.
+            Self::Communicators | Self::Requests => 1,
+            _ => 0,
+        }
+    }
+
+    /// Its cells and their size, in a file of `words` of which `left` are not yet planned.
+    fn shape(self, words: usize, left: usize) -> (usize, usize) {
+        let holding = |kind: Kind| RECORD_HEAD + kind.words();
+        let line_up =
+            |record: usize| (1 + self.state_words() + record).next_multiple_of(LINE_WORDS);
+        let fixed = |cells, record| (cells, line_up(record));
+        let share = |part, record| (words / part / line_up(record), line_up(record));
+        match self {
+            Self::Process => fixed(1, holding(Kind::Process)),
+            Self::Settings => fixed(1, 0),
+            Self::Rails => fixed(256, holding(Kind::Rail)),
+            Self::Errors => fixed(32, holding(Kind::Error)),
+            Self::Stalls => fixed(32, holding(Kind::Stall)),
+            Self::Communicators => share(128, holding(Kind::CommOpen)),
+            Self::Totals => share(64, 0),
+            Self::Latest | Self::Operations => share(32, holding(Kind::OpStart)),
+            Self::Requests => share(16, holding(Kind::SendStart).max(holding(Kind::RecvStart))),
+            Self::Connections => share(8, holding(Kind::ConnOpen)),
+            Self::Ring => {
+                // Small files get small chunks, so that hundreds of sources still have one each.
+                let chunk = (left / 2048).next_power_of_two().clamp(128, 512);
+                (left / chunk, chunk)
+            }
+        }
+    }
+}
+
+/// Divides a file of `words` among the tables.
+pub(crate) fn plan(words: usize) -> [Region; TableId::ALL.len()] {
+    let mut offset = header::WORDS;
+    TableId::ALL.map(|id| {
+        let (cells, cell_words) = id.shape(words, words - offset);
+        let region = Region {
+            tickets: id.row() + row::TICKETS,
+            offset,
+            cells: cells.min(MAX_CELLS),
+            cell_words,
+        };
+        offset += region.cells * cell_words;
+        region
+    })
+}
+
+/// A record is its kind and number of fields, its time, and then the fields.
+const RECORD_HEAD: usize = 2;
+pub(crate) type RecordBuffer = [u64; RECORD_HEAD + Event::MAX_WORDS];
+
+#[inline]
+pub(crate) fn encode<'a>(buffer: &'a mut RecordBuffer, time_ns: u64, event: &Event) -> &'a [u64] {
+    let len = event.encode(&mut buffer[RECORD_HEAD..]);
+    buffer[0] = event.kind() as u64 | (len as u64) << 8;
+    buffer[1] = time_ns;
+    &buffer[..RECORD_HEAD + len]
+}
+
+/// A record whose kind this release may not know.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct RawRecord<'a> {
+    pub(crate) kind: u8,
+    pub(crate) time_ns: u64,
+    pub(crate) fields: &'a [u64],
+}
+
+impl<'a> RawRecord<'a> {
+    /// Takes the first record off `words`, unless it is not whole.
+    pub(crate) fn take(words: &mut &'a [u64]) -> Option<Self> {
+        let (&[head, time_ns], rest) = words.split_first_chunk()?;
+        let len = u8::try_from(head >> 8).ok().filter(|&len| len > 0)?;
+        let (fields, rest) = rest.split_at_checked(len.into())?;
+        *words = rest;
+        Some(Self {
+            kind: head as u8,
+            time_ns,
+            fields,
+        })
+    }
+
+    pub(crate) fn event(self) -> Option<Event> {
+        let kind = Kind::from_number(self.kind.into())?;
+        Some(Event::decode(kind, self.fields))
+    }
+}
+
+/// How far a request has got. It is one word, so that it changes in place.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Progress {
+    pub(crate) waiting: WaitFor,
+    pub(crate) rails_busy: u8,
+    pub(crate) rails_done: u8,
+    pub(crate) stalled: bool,
+}
+
+impl Progress {
+    #[inline]
+    pub(crate) fn pack(self) -> u64 {
+        let (waiting, stalled) = (self.waiting as u8, self.stalled.into());
+        u32::from_le_bytes([waiting, self.rails_busy, self.rails_done, stalled]).into()
+    }
+
+    pub(crate) fn unpack(word: u64) -> Self {
+        let [waiting, rails_busy, rails_done, stalled, ..] = word.to_le_bytes();
+        Self {
+            waiting: choice(WaitFor::ALL, waiting.into()),
+            rails_busy,
+            rails_done,
+            stalled: stalled != 0,
+        }
+    }
+}
+
+/// The value with this encoding, or the default if a later release added it.
+pub(crate) fn choice<T: Copy + Default>(all: &[T], word: u64) -> T {
+    all.get(word as usize).copied().unwrap_or_default()
+}

@@ -1,0 +1,270 @@
+//! One source's connections, their counters and their open requests.
+
+use std::collections::VecDeque;
+
+use fabtrace_sink::event::{ConnOpen, Direction, Fault, Outcome, WaitFor};
+use rustc_hash::FxHashMap;
+
+use super::store::{Spares, Store, TotalKey};
+use crate::MAX_RAILS;
+use crate::layout::{Progress, TableId, connection, counter};
+
+/// Both ends of a connection may be in one source.
+pub(super) type End = (u64, Direction);
+
+/// NCCL keeps no more requests than this open on a connection, unless receives are grouped.
+const USUAL_REQUESTS: usize = 32;
+
+#[derive(Debug)]
+pub(super) struct Traffic {
+    connections: FxHashMap<End, Connection>,
+    totals: FxHashMap<TotalKey, Option<usize>>,
+    spares: Spares,
+}
+
+#[derive(Debug)]
+struct Connection {
+    cell: Option<usize>,
+    total: Option<usize>,
+    /// Whether its cell is kept for good, because one of the first errors names it.
+    pinned: bool,
+    /// Oldest first.
+    requests: VecDeque<Open>,
+}
+
+#[derive(Debug)]
+struct Open {
+    msg: u64,
+    cell: Option<usize>,
+    started_ns: u64,
+    waiting_since_ns: u64,
+    progress: Progress,
+}
+
+/// Something that a request's packet or segment did on a rail.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Leg {
+    Began,
+    /// It ended without moving payload.
+    Ended,
+    /// Its payload left or landed.
+    Delivered,
+}
+
+impl Traffic {
+    pub(super) fn new(store: &Store) -> Self {
+        Self {
+            connections: FxHashMap::default(),
+            totals: FxHashMap::default(),
+            spares: Spares::new(store, TableId::Requests),
+        }
+    }
+
+    pub(super) fn open(&mut self, store: &Store, event: &ConnOpen, record: &[u64]) {
+        let key = (event.dev, event.direction);
+        let entry = self.connections.entry((event.conn, event.direction));
+        entry.or_insert_with(|| Connection {
+            cell: store.insert(TableId::Connections, &[0; connection::WORDS], record),
+            total: *(self.totals.entry(key)).or_insert_with(|| store.take_total(key)),
+            pinned: false,
+            requests: VecDeque::with_capacity(USUAL_REQUESTS),
+        });
+    }
+
+    pub(super) fn close(&mut self, store: &Store, end: End, time_ns: u64, outcome: Outcome) {
+        let Some(conn) = self.connections.remove(&end) else {
+            return;
+        };
+        for open in &conn.requests {
+            self.spares.close(store, open.cell);
+        }
+        conn.note(store, connection::CLOSED, time_ns, outcome as u64);
+        conn.retire(store);
+    }
+
+    pub(super) fn fail(&mut self, store: &Store, end: End, time_ns: u64, fault: Fault, pin: bool) {
+        if let Some(conn) = self.connections.get_mut(&end) {
+            conn.note(store, connection::FAILED, time_ns, fault as u64);
+            conn.pinned |= pin;
+        }
+    }
+
+    #[inline]
+    pub(super) fn post(&mut self, store: &Store, end: End, msg: u64, time_ns: u64, record: &[u64]) {
+        let Some(conn) = self.connections.get_mut(&end) else {
+            return;
+        };
+        let progress = Progress {
+            waiting: match end.1 {
+                Direction::Recv => WaitFor::Data,
+                _ => WaitFor::Wire,
+            },
+            ..Progress::default()
+        };
+        conn.requests.push_back(Open {
+            msg,
+            cell: self.spares.open(store, &[progress.pack()], record),
+            started_ns: time_ns,
+            waiting_since_ns: time_ns,
+            progress,
+        });
+        conn.count(store, [(counter::POSTED, 1)]);
+        conn.note(store, connection::LAST_POSTED, time_ns, msg);
+    }
+
+    /// Ends a request, well if it `moved` a number of bytes.
+    #[inline]
+    pub(super) fn end(&mut self, store: &Store, end: End, msg: u64, now: u64, moved: Option<u64>) {
+        let Some(conn) = self.connections.get_mut(&end) else {
+            return;
+        };
+        let open = match conn.find(msg) {
+            Some(0) => conn.requests.pop_front(),
+            at => at.and_then(|at| conn.requests.remove(at)),
+        };
+        let Some(open) = open else {
+            return;
+        };
+        self.spares.close(store, open.cell);
+        let Some(bytes) = moved else {
+            return conn.count(store, [(counter::FAILED, 1)]);
+        };
+        let amounts = [
+            (counter::COMPLETED, 1),
+            (counter::BYTES, bytes),
+            (counter::OPEN_NS, now.saturating_sub(open.started_ns)),
+        ];
+        conn.count(store, amounts);
+        conn.note(store, connection::LAST_COMPLETED, now, msg);
+    }
+
+    /// Notes a leg of a request on `rail`, and counts `bytes` for that rail.
+    #[inline]
+    pub(super) fn leg(
+        &mut self,
+        store: &Store,
+        end: End,
+        msg: u64,
+        rail: u8,
+        leg: Leg,
+        bytes: u64,
+    ) {
+        let Some(conn) = self.connections.get_mut(&end) else {
+            return;
+        };
+        if usize::from(rail) >= MAX_RAILS {
+            return;
+        }
+        if bytes > 0 {
+            conn.count(store, [(counter::RAIL_BYTES + usize::from(rail), bytes)]);
+        }
+        conn.update(store, msg, |Open { progress, .. }| match leg {
+            Leg::Began => progress.rails_busy |= 1 << rail,
+            Leg::Ended => progress.rails_busy &= !(1 << rail),
+            Leg::Delivered => {
+                progress.rails_busy &= !(1 << rail);
+                progress.rails_done |= 1 << rail;
+                if progress.waiting == WaitFor::Data {
+                    progress.waiting = WaitFor::Wire;
+                }
+            }
+        });
+    }
+
+    /// Moves a send from one wait to another. One with nothing else to wait for waits for the wire.
+    #[inline]
+    pub(super) fn wait(&mut self, store: &Store, end: End, msg: u64, now: u64, next: WaitFor) {
+        let Some(conn) = self.connections.get_mut(&end) else {
+            return;
+        };
+        let ended = conn.update(store, msg, |open| {
+            let since = std::mem::replace(&mut open.waiting_since_ns, now);
+            let reason = std::mem::replace(&mut open.progress.waiting, next);
+            (reason, now.saturating_sub(since))
+        });
+        match ended {
+            Some((WaitFor::Control, ns)) => conn.count(store, [(counter::CONTROL_WAIT_NS, ns)]),
+            Some((WaitFor::BackPressure, ns)) => {
+                conn.count(store, [(counter::BACK_PRESSURE_NS, ns)]);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn stall(&mut self, store: &Store, end: End, msg: u64, reason: WaitFor) {
+        if let Some(conn) = self.connections.get_mut(&end) {
+            conn.update(store, msg, |Open { progress, .. }| {
+                (progress.stalled, progress.waiting) = (true, reason);
+            });
+        }
+    }
+
+    /// Gives every cell up. What is still open stays readable, as it never ended.
+    pub(super) fn release(&mut self, store: &Store) {
+        for (_, conn) in self.connections.drain() {
+            for open in &conn.requests {
+                store.retire(TableId::Requests, open.cell);
+            }
+            conn.retire(store);
+        }
+        for (key, total) in self.totals.drain() {
+            if let Some(offset) = total {
+                store.return_total(key, offset);
+            }
+        }
+        self.spares.release(store);
+    }
+}
+
+impl Connection {
+    /// Nearly every event is about the newest request or one of the oldest.
+    #[inline]
+    fn find(&self, msg: u64) -> Option<usize> {
+        if self.requests.back()?.msg == msg {
+            return Some(self.requests.len() - 1);
+        }
+        self.requests.iter().position(|open| open.msg == msg)
+    }
+
+    #[inline]
+    fn update<T>(
+        &mut self,
+        store: &Store,
+        msg: u64,
+        edit: impl FnOnce(&mut Open) -> T,
+    ) -> Option<T> {
+        let at = self.find(msg)?;
+        let open = &mut self.requests[at];
+        let result = edit(open);
+        if let Some(offset) = open.cell {
+            store.cell(offset).set(0, open.progress.pack());
+        }
+        Some(result)
+    }
+
+    #[inline]
+    fn count<const N: usize>(&self, store: &Store, amounts: [(usize, u64); N]) {
+        for offset in [self.cell, self.total] {
+            let Some(offset) = offset else { continue };
+            let cell = store.cell(offset);
+            for (counter, amount) in amounts {
+                cell.add(counter, amount);
+            }
+        }
+    }
+
+    #[inline]
+    fn note(&self, store: &Store, pair: usize, time_ns: u64, value: u64) {
+        if let Some(offset) = self.cell {
+            let cell = store.cell(offset);
+            cell.set(pair + 1, value);
+            cell.set(pair, time_ns.max(1));
+        }
+    }
+
+    fn retire(self, store: &Store) {
+        if !self.pinned {
+            store.retire(TableId::Connections, self.cell);
+        }
+    }
+}
