@@ -1,0 +1,68 @@
+groups:
+  - name: fabtrace
+    rules:
+      - record: process:fabtrace_bytes:rate2m
+        expr: rate(fabtrace_bytes_total[2m])
+
+      - record: process:fabtrace_request_duration_seconds:p99_2m
+        expr: histogram_quantile(0.99, rate(fabtrace_request_duration_seconds_bucket[2m]))
+
+      # The share of its sends' time that a process spent waiting for receivers.
+      - record: process:fabtrace_peer_wait:ratio_rate2m
+        expr: |
+          rate(fabtrace_peer_wait_seconds_sum[2m])
+            / ignoring (direction)
+          (rate(fabtrace_request_duration_seconds_sum{direction="send"}[2m]) > 0)
+
+      - record: process:fabtrace_collective_bus_bytes_per_second:mean2m
+        expr: |
+          rate(fabtrace_collective_bus_bytes_total[2m])
+            / (rate(fabtrace_collective_duration_seconds_sum[2m]) > 0)
+
+      # A rail's speed while it is writing.
+      - record: rail:fabtrace_write_bytes_per_second:mean2m
+        expr: |
+          rate(fabtrace_rail_bytes_total{direction="send", path="write"}[2m])
+            / ignoring (direction, path)
+          (rate(fabtrace_rail_busy_seconds_total[2m]) > 0)
+
+      - alert: FabtraceStall
+        expr: max without (direction) (fabtrace_oldest_request_age_seconds) > 60
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.host }} pid {{ $labels.pid }} has had a request open for {{ $value | humanizeDuration }}"
+          description: It may only be waiting for another rank. `fabtrace diagnose` names the cause.
+
+      - alert: FabtraceErrors
+        # A failed process soon exits, so its last scrape must keep the alert up.
+        expr: increase(fabtrace_errors_total{fault!="aborted"}[10m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "A connection of {{ $labels.host }} pid {{ $labels.pid }} failed: {{ $labels.fault }}"
+          description: "`fabtrace diagnose` says what failed first."
+
+      - alert: FabtraceSlowRail
+        # A rail that is busy under 1% of the time holds nothing up.
+        expr: |
+          rail:fabtrace_write_bytes_per_second:mean2m
+            / ignoring (rail) group_left
+          max without (rail) (rail:fabtrace_write_bytes_per_second:mean2m)
+            < 0.5
+          and rate(fabtrace_rail_busy_seconds_total[2m]) > 0.01
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.host }} device {{ $labels.device }} rail {{ $labels.rail }} sends at {{ $value | humanizePercentage }} of its fastest sibling's speed"
+          description: "`fabtrace_provider_info` names its NIC. The fault may also be at the receiving end."
+
+      - alert: FabtraceDroppedEvents
+        expr: increase(fabtrace_dropped_events_total[5m]) > 0
+        labels:
+          severity: info
+        annotations:
+          summary: "The {{ $labels.sink }} sink of {{ $labels.host }} pid {{ $labels.pid }} drops events"
+          description: Its output has gaps. Traffic and these metrics are not affected.

@@ -1,0 +1,105 @@
+# Unit tests of the rules, for `promtool test rules`.
+rule_files:
+  - ../../../dashboards/rules.yml
+evaluation_interval: 30s
+
+tests:
+  - name: a request that stays open is a stall, and a busy rank is not
+    interval: 30s
+    input_series:
+      - series: fabtrace_oldest_request_age_seconds{host="a", pid="1", direction="recv"}
+        values: 0+30x10
+      - series: fabtrace_oldest_request_age_seconds{host="b", pid="2", direction="recv"}
+        values: 0 20 70 0 5 70 0 0 0 0 0
+    alert_rule_test:
+      - {eval_time: 2m, alertname: FabtraceStall}
+      - eval_time: 3m
+        alertname: FabtraceStall
+        exp_alerts:
+          - exp_labels: {host: a, pid: 1, severity: warning}
+            exp_annotations:
+              summary: a pid 1 has had a request open for 3m 0s
+              description: It may only be waiting for another rank. `fabtrace diagnose` names the cause.
+
+  - name: an error outlives its process, and an abort is none
+    interval: 30s
+    input_series:
+      - series: fabtrace_errors_total{host="a", pid="1", fault="peer_died"}
+        values: 0 0 0 1 stale
+      - series: fabtrace_errors_total{host="a", pid="1", fault="aborted"}
+        values: 0 0 0 4 stale
+    alert_rule_test:
+      - {eval_time: 1m, alertname: FabtraceErrors}
+      - eval_time: 8m
+        alertname: FabtraceErrors
+        exp_alerts:
+          - exp_labels: {host: a, pid: 1, fault: peer_died, severity: critical}
+            exp_annotations:
+              summary: "A connection of a pid 1 failed: peer_died"
+              description: "`fabtrace diagnose` says what failed first."
+      - {eval_time: 15m, alertname: FabtraceErrors}
+
+  - name: a rail is slow only against its siblings, and only if it is used
+    interval: 30s
+    input_series:
+      # Device 0: equal shares, which take rail 1 four times as long.
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="0", rail="0", direction="send", path="write"}', values: 0+3000x20}
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="0", rail="1", direction="send", path="write"}', values: 0+3000x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="0", rail="0"}', values: 0+3x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="0", rail="1"}', values: 0+12x20}
+      # Device 1: slower still, but it has no sibling.
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="1", rail="0", direction="send", path="write"}', values: 0+30x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="1", rail="0"}', values: 0+30x20}
+      # Device 2: uneven, but nearly idle.
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="2", rail="0", direction="send", path="write"}', values: 0+30x20}
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="2", rail="1", direction="send", path="write"}', values: 0+30x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="2", rail="0"}', values: 0+0.01x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="2", rail="1"}', values: 0+0.1x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FabtraceSlowRail}
+      - eval_time: 8m
+        alertname: FabtraceSlowRail
+        exp_alerts:
+          - exp_labels: {host: a, device: 0, rail: 1, severity: warning}
+            exp_annotations:
+              summary: a device 0 rail 1 sends at 25% of its fastest sibling's speed
+              description: "`fabtrace_provider_info` names its NIC. The fault may also be at the receiving end."
+
+  - name: drops are reported while they last
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_dropped_events_total{host="a", pid="1", sink="perfetto"}', values: 0 0 500+0x20}
+      - {series: 'fabtrace_dropped_events_total{host="a", pid="1", sink="recorder"}', values: 0+0x22}
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: FabtraceDroppedEvents
+        exp_alerts:
+          - exp_labels: {host: a, pid: 1, sink: perfetto, severity: info}
+            exp_annotations:
+              summary: The perfetto sink of a pid 1 drops events
+              description: Its output has gaps. Traffic and these metrics are not affected.
+      - {eval_time: 10m, alertname: FabtraceDroppedEvents}
+
+  - name: the recorded rates
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_bytes_total{direction="send"}', values: 0+3840x10}
+      - {series: 'fabtrace_peer_wait_seconds_sum{pid="1"}', values: 0+15x10}
+      - {series: 'fabtrace_request_duration_seconds_sum{pid="1", direction="send"}', values: 0+60x10}
+      - {series: 'fabtrace_request_duration_seconds_bucket{direction="send", le="1"}', values: 0+30x10}
+      - {series: 'fabtrace_request_duration_seconds_bucket{direction="send", le="+Inf"}', values: 0+30x10}
+      - {series: 'fabtrace_collective_bus_bytes_total{function="AllReduce"}', values: 0+960x10}
+      - {series: 'fabtrace_collective_duration_seconds_sum{function="AllReduce"}', values: 0+15x10}
+    promql_expr_test:
+      - expr: sum(process:fabtrace_bytes:rate2m)
+        eval_time: 4m
+        exp_samples: [{value: 128}]
+      - expr: sum(process:fabtrace_peer_wait:ratio_rate2m)
+        eval_time: 4m
+        exp_samples: [{value: 0.25}]
+      - expr: sum(process:fabtrace_request_duration_seconds:p99_2m)
+        eval_time: 4m
+        exp_samples: [{value: 0.99}]
+      - expr: sum(process:fabtrace_collective_bus_bytes_per_second:mean2m)
+        eval_time: 4m
+        exp_samples: [{value: 64}]
