@@ -1,5 +1,7 @@
 //! What the tests of the sinks share: sample events, captured warnings, and the real readers.
 
+mod allocations;
+pub mod nvtx;
 mod tools;
 mod warnings;
 
@@ -9,7 +11,8 @@ use fabtrace_sink::runtime::Context;
 use fabtrace_sink::runtime::settings::Loaded;
 use fabtrace_sink::{Event, FieldType, Kind};
 
-pub use tools::{Printed, c_library, example_sinks, repository, run};
+pub use allocations::Counting;
+pub use tools::{Printed, c_library, example_sinks, files, own_process, repository, run};
 pub use warnings::Warnings;
 
 /// A process with these settings and no others.

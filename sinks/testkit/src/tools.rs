@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{env, fs, thread};
 
 /// What a program wrote.
 #[derive(Debug)]
@@ -53,4 +54,32 @@ pub fn example_sinks(dir: &Path) -> [PathBuf; 2] {
         .args(["--", "-Dwarnings"])
         .current_dir(examples.join("rust-sink")));
     [in_c, target.join("debug/libtotals.so")]
+}
+
+/// The files in `dir` that have this extension.
+pub fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(dir)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let wanted = |path: &PathBuf| path.extension().is_some_and(|own| own == extension);
+    paths.filter(wanted).collect()
+}
+
+/// Lets a test have a process of its own, for the libraries that read the environment once.
+///
+/// In the process that this makes, it gives `None`. Elsewhere it gives the command that runs the
+/// calling test again.
+pub fn own_process() -> Option<Command> {
+    const MARK: &str = "TEST_HAS_OWN_PROCESS";
+    env::var_os(MARK).is_none().then(|| {
+        let mut command = Command::new(env::current_exe().unwrap());
+        let test = thread::current()
+            .name()
+            .expect("a test's thread")
+            .to_owned();
+        command
+            .args(["--exact", "--nocapture", &test])
+            .env(MARK, "1");
+        command
+    })
 }
