@@ -1,6 +1,7 @@
 //! What the tests of the sinks share: sample events, captured warnings, and the real readers.
 
 mod allocations;
+pub mod lttng;
 pub mod nvtx;
 mod tools;
 mod warnings;
