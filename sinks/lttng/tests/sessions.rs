@@ -179,7 +179,11 @@ fn fork_while_tracing() {
     let inherited = sockets();
     let (_context, mut emitter) = start();
     let to_daemon = &sockets() - &inherited;
-    assert!(!to_daemon.is_empty());
+    // A preloaded lttng-ust made its sockets before any of this ran.
+    assert_eq!(
+        to_daemon.is_empty(),
+        !env::var("LD_PRELOAD").unwrap().is_empty()
+    );
     for msg in 0..5 {
         send(&mut emitter, msg);
         // SAFETY: the child only allocates, which glibc allows, and exits.
