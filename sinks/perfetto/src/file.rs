@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fabtrace_sink::event::{Dropped, Process};
-use fabtrace_sink::runtime::{Context, StartError};
+use fabtrace_sink::runtime::{Context, StartError, clock};
 use fabtrace_sink::{Event, Record, Sink};
 use fabtrace_timeline::Destination;
 
@@ -176,9 +176,7 @@ impl Sink for FileSink {
 
     fn flush(&mut self) {
         if !self.full {
-            self.trace
-                .timeline
-                .show_overdue(fabtrace_sink::runtime::clock::now_ns());
+            self.trace.timeline.show_overdue(clock::now_ns());
             self.append();
         }
         if self.full && self.backlog.given != self.unwritten.load(Relaxed) {
@@ -190,7 +188,7 @@ impl Sink for FileSink {
 impl Drop for FileSink {
     fn drop(&mut self) {
         if !self.full && !std::thread::panicking() {
-            self.trace.timeline.close_open();
+            self.trace.timeline.close_open(clock::now_ns());
             self.append();
         }
         if self.full {

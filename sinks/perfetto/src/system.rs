@@ -113,7 +113,7 @@ impl SystemSink {
         });
         if neediest == Session::New {
             // It must not get the ends of slices whose starts it missed.
-            self.trace.timeline.close_open();
+            self.trace.timeline.close_open(clock::now_ns());
         }
         self.deliver(false);
         if neediest != Session::Current {
@@ -166,7 +166,7 @@ impl Sink for SystemSink {
     fn flush(&mut self) {
         let stopping = lock(&STOPPING).as_mut().map(mem::take).unwrap_or_default();
         if !stopping.is_empty() {
-            self.trace.timeline.close_open();
+            self.trace.timeline.close_open(clock::now_ns());
         }
         self.trace.timeline.show_overdue(clock::now_ns());
         self.commit();
@@ -178,7 +178,7 @@ impl Drop for SystemSink {
     fn drop(&mut self) {
         let stopping = lock(&STOPPING).take();
         if !std::thread::panicking() {
-            self.trace.timeline.close_open();
+            self.trace.timeline.close_open(clock::now_ns());
             self.commit();
         }
         drop(stopping);

@@ -85,7 +85,7 @@ impl<C: Canvas> Timeline<C> {
     /// Draws a record.
     pub fn record(&mut self, record: &Record) {
         if self.messages.len() + self.operations.len() + self.spans.len() >= MAX_OPEN {
-            self.close_open();
+            self.close_open(record.time_ns);
         }
         let (pen, event, time_ns) = (&mut self.pen, &record.event, record.time_ns);
         if !is_identity(event) {
@@ -114,7 +114,7 @@ impl<C: Canvas> Timeline<C> {
             }
             Event::Dropped(dropped) => {
                 // The ends of open slices may be among them.
-                self.close_open();
+                self.close_open(record.time_ns);
                 self.tally.dropped = self.tally.dropped.saturating_add(dropped.count);
                 self.pen.level(Row::Dropped, time_ns, self.tally.dropped);
             }
@@ -190,9 +190,9 @@ impl<C: Canvas> Timeline<C> {
         self.operations.show_overdue(&mut self.pen, now_ns);
     }
 
-    /// Ends each open slice as unfinished, at the time of the latest record.
-    pub fn close_open(&mut self) {
-        let (pen, time_ns) = (&mut self.pen, self.latest_ns);
+    /// Ends each open slice as unfinished, at `time_ns` or the latest record's time if that is later.
+    pub fn close_open(&mut self, time_ns: u64) {
+        let (pen, time_ns) = (&mut self.pen, self.latest_ns.max(time_ns));
         let operations = self.operations.close_open(pen, time_ns);
         self.tally.operations += operations;
         let others = self.messages.close_open(pen, time_ns) + self.spans.close_open(pen, time_ns);

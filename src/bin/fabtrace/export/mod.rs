@@ -1,10 +1,220 @@
 //! `fabtrace export`.
 
+use std::fs::File;
+use std::io::{self, Write};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
+use anyhow::{Context, ensure};
+use fabtrace_export::{Collective, Job, Progress, Selection, Summary};
+use fabtrace_settings::Loaded;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// More processes than this are summed up, not listed.
+const MAX_ROWS: usize = 32;
+
+/// Merge the traces and recorder files of a job into one timeline
+///
+/// Clocks are aligned from the messages themselves, and arrows lead from each collective to its
+/// messages and from each send to its receive.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Args {}
+#[command(after_help = "Examples:
+  fabtrace export fabtrace -o job.pftrace                      everything; open it at ui.perfetto.dev
+  fabtrace export fabtrace -o part.pftrace --from 2s --to 2.1s --rank 0-3,8
+  fabtrace export fabtrace -o one.pftrace --collective AllReduce:120
+  fabtrace export fabtrace -o job.json                         Chrome's JSON")]
+pub(crate) struct Args {
+    /// Folders, *.pftrace traces and *.ftrec recorder files [default: FABTRACE_DIR]
+    #[arg(value_name = "DIR")]
+    paths: Vec<PathBuf>,
+    /// The file to write, or - for standard output
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+    /// The kind of file [default: chrome for *.json, otherwise perfetto]
+    #[arg(long)]
+    format: Option<Format>,
+    /// Start this long after the job's first event, such as 1.5s or 200ms
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    from: Option<Duration>,
+    /// Stop this long after the job's first event
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    to: Option<Duration>,
+    /// Only these ranks, such as 0-3,8
+    #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = Selection::range)]
+    rank: Vec<RangeInclusive<u64>>,
+    /// Only these operations and their messages: AllReduce, AllReduce:12 or AllReduce:10-20
+    #[arg(long, value_name = "FUNC[:SEQ]", value_delimiter = ',')]
+    collective: Vec<Collective>,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+}
 
-pub(crate) fn run(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no export command")
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Perfetto,
+    Chrome,
+}
+
+pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
+    if let (Some(from), Some(to)) = (args.from, args.to) {
+        ensure!(from <= to, "--from {from:?} is later than --to {to:?}");
+    }
+    if args.paths.is_empty() {
+        args.paths.push(Loaded::from_env().settings.dir);
+    }
+    let is_json = args
+        .output
+        .extension()
+        .is_some_and(|extension| extension == "json");
+    let format = match (args.format, is_json) {
+        (Some(Format::Chrome), _) | (None, true) => fabtrace_export::Format::Chrome,
+        (Some(Format::Perfetto), _) | (None, false) => fabtrace_export::Format::Perfetto,
+    };
+    let selection = Selection {
+        from: args.from,
+        to: args.to,
+        ranks: args.rank,
+        collectives: args.collective,
+    };
+
+    let style = ProgressStyle::with_template("{msg:15} {wide_bar} {percent:>3}%")?;
+    let bar = ProgressBar::no_length()
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
+    let mut progress = |Progress { stage, done, total }| {
+        bar.set_message(stage);
+        bar.set_length(total);
+        bar.set_position(done);
+    };
+    let job = Job::survey(&args.paths, &mut progress)?;
+    job.check(&selection)?;
+    let name = args.output.display();
+    let (mut out, mut report): (Box<dyn Write>, Box<dyn Write>) = if args.output == Path::new("-") {
+        (Box::new(io::stdout()), Box::new(io::stderr()))
+    } else {
+        ensure!(
+            !job.reads(&args.output),
+            "{name} holds records of the job; choose another output"
+        );
+        let file = File::create(&args.output).with_context(|| format!("cannot make {name}"))?;
+        (Box::new(file), Box::new(io::stdout()))
+    };
+    let summary = job.write(&selection, format, &mut out, &mut progress)?;
+    bar.finish_and_clear();
+
+    if args.json {
+        serde_json::to_writer(&mut report, &summary)?;
+        writeln!(report)?;
+    } else {
+        describe(&mut report, &summary)?;
+        writeln!(report, "Wrote {name}; open it at https://ui.perfetto.dev")?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
+    let Summary {
+        processes,
+        early_receives,
+        notes,
+    } = summary;
+    let span = |ns: u64| format!("{:.1?}", Duration::from_nanos(ns));
+    if processes.len() <= MAX_ROWS {
+        let hosts: Vec<_> = processes
+            .iter()
+            .map(|process| printable(&process.host))
+            .collect();
+        let width = hosts
+            .iter()
+            .map(|host| host.chars().count())
+            .fold(4, usize::max);
+        writeln!(
+            out,
+            "rank  {:width$}      pid     sends  receives  clock offset       drift  within",
+            "host"
+        )?;
+        for (process, host) in processes.iter().zip(hosts) {
+            let clock = process.clock;
+            let sign = if clock.offset_ns < 0 { '-' } else { '+' };
+            writeln!(
+                out,
+                "{:>4}  {host:width$}  {:>7}  {:>8}  {:>8}  {:>12}  {:>+6.1} ppm  {}",
+                process.rank.map_or("-".to_owned(), |rank| rank.to_string()),
+                process.pid,
+                process.sends,
+                process.receives,
+                format!("{sign}{}", span(clock.offset_ns.unsigned_abs())),
+                clock.drift_ppm,
+                match clock.error_ns {
+                    Some(0) => "(reference)".to_owned(),
+                    Some(error_ns) => span(error_ns),
+                    None => "(unknown)".to_owned(),
+                },
+            )?;
+        }
+    }
+    let sum = |count: fn(&fabtrace_export::ProcessSummary) -> u64| {
+        processes.iter().map(count).fold(0, u64::saturating_add)
+    };
+    writeln!(
+        out,
+        "Processes: {}. Operations: {}. Sends: {}. Unfinished slices: {}. Dropped events: {}.",
+        processes.len(),
+        sum(|process| process.operations),
+        sum(|process| process.sends),
+        sum(|process| process.unfinished),
+        sum(|process| process.dropped),
+    )?;
+    if let Some(worst) = processes
+        .iter()
+        .filter_map(|process| process.clock.error_ns)
+        .max()
+        .filter(|&worst| worst > 0)
+    {
+        writeln!(out, "Clocks are aligned to within {}.", span(worst))?;
+    }
+    match sum(|process| process.clock.error_ns.is_none().into()) {
+        0 => {}
+        count => writeln!(
+            out,
+            "Clocks with no error bound, for want of messages both ways: {count}."
+        )?,
+    }
+    if *early_receives > 0 {
+        writeln!(
+            out,
+            "No clock correction fits all messages: {early_receives} arrive before they leave."
+        )?;
+    }
+    notes
+        .iter()
+        .try_for_each(|note| writeln!(out, "note: {}", printable(note)))
+}
+
+/// Text from a file, which must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
+/// Parses `1.5s`, `200ms`, `30us`, `2m` or plain seconds.
+fn time(text: &str) -> Result<Duration, String> {
+    let number = text.trim_end_matches(char::is_alphabetic);
+    let unit = match &text[number.len()..] {
+        "h" => Some(3600.0),
+        "m" | "min" => Some(60.0),
+        "" | "s" => Some(1.0),
+        "ms" => Some(1e-3),
+        "us" | "µs" => Some(1e-6),
+        "ns" => Some(1e-9),
+        _ => None,
+    };
+    let seconds = unit
+        .zip(number.trim().parse::<f64>().ok())
+        .map(|(unit, number)| unit * number);
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or_else(|| "expected a time such as 1.5s, 200ms or 30us".to_owned())
 }

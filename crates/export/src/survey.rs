@@ -1,0 +1,263 @@
+//! The first reading: which processes there are, where their records lie, and their clocks.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use fabtrace_sink::event::Process;
+use fabtrace_sink::{Event, Record};
+use fabtrace_timeline::is_identity;
+use rustc_hash::FxHashMap;
+
+use crate::clock::{self, Clock, Sightings};
+use crate::input::{self, Contents, Input};
+use crate::{Error, Progress, REPORT_EVERY};
+
+/// What one file holds of one process.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Part {
+    pub(crate) input: usize,
+    /// How many records. A running process adds more, which the clocks were not fitted to.
+    pub(crate) records: u64,
+    /// The time in which it misses nothing, on the process's own clock.
+    pub(crate) from_ns: u64,
+    pub(crate) until_ns: u64,
+}
+
+/// One process of the job.
+#[derive(Debug, Default)]
+pub(crate) struct Member {
+    pub(crate) process: Process,
+    pub(crate) parts: Vec<Part>,
+    /// The time of the first thing that it did.
+    first_ns: Option<u64>,
+    /// Its ranks in its largest communicators, and their size.
+    comm_ranks: BTreeSet<i32>,
+    comm_size: u32,
+    pub(crate) clock: Clock,
+}
+
+impl Member {
+    /// The rank that the launcher gave it, or else those that it has in NCCL.
+    pub(crate) fn ranks(&self) -> Vec<i32> {
+        match self.process.rank {
+            0.. => vec![self.process.rank],
+            _ => self.comm_ranks.iter().copied().collect(),
+        }
+    }
+
+    /// Its rank, if it has exactly one; otherwise -1.
+    pub(crate) fn rank(&self) -> i32 {
+        match self.ranks()[..] {
+            [rank] => rank,
+            _ => -1,
+        }
+    }
+
+    fn note(&mut self, input: usize, record: &Record) {
+        if self.parts.last().is_none_or(|part| part.input != input) {
+            self.parts.push(Part {
+                input,
+                records: 0,
+                from_ns: u64::MAX,
+                until_ns: 0,
+            });
+        }
+        let part = self.parts.last_mut().expect("one was just added");
+        part.records += 1;
+        match record.event {
+            Event::Process(process) => {
+                self.process = Process {
+                    process: self.process.process,
+                    ..process
+                }
+            }
+            Event::CommOpen(open) if open.ranks >= self.comm_size => {
+                if open.ranks > self.comm_size {
+                    (self.comm_size, self.comm_ranks) = (open.ranks, BTreeSet::new());
+                }
+                self.comm_ranks.insert(open.rank);
+            }
+            event if is_identity(&event) => {}
+            _ => {
+                part.from_ns = part.from_ns.min(record.time_ns);
+                part.until_ns = part.until_ns.max(record.time_ns);
+                self.first_ns = Some(
+                    self.first_ns
+                        .map_or(part.from_ns, |first| first.min(part.from_ns)),
+                );
+            }
+        }
+    }
+}
+
+/// The files of a job, surveyed.
+#[derive(Debug)]
+pub struct Job {
+    pub(crate) inputs: Vec<Input>,
+    /// By rank.
+    pub(crate) members: Vec<Member>,
+    pub(crate) notes: Vec<String>,
+    pub(crate) early_receives: u64,
+}
+
+impl Job {
+    /// Reads files, and the traces and recorder files in folders. What cannot be read of them is
+    /// left out, with a note.
+    pub fn survey(paths: &[PathBuf], progress: &mut dyn FnMut(Progress)) -> Result<Self, Error> {
+        let inputs = input::find(paths)?;
+        let mut survey = Survey::default();
+        let mut notes = Vec::new();
+        let (mut done, total) = (0, inputs.iter().map(|input| input.size).sum());
+        for (index, input) in inputs.iter().enumerate() {
+            let mut report = |read| {
+                progress(Progress {
+                    stage: "reading",
+                    done: done + read,
+                    total,
+                })
+            };
+            let flaws = survey.read(index, input, &mut report)?;
+            notes.extend(
+                flaws
+                    .iter()
+                    .map(|flaw| format!("{}: {flaw}", input.path.display())),
+            );
+            report(input.size);
+            done += input.size;
+        }
+        let Survey {
+            mut members,
+            sightings,
+            ..
+        } = survey;
+        if members.is_empty() {
+            return Err(if notes.is_empty() {
+                Error::NoFiles
+            } else {
+                Error::NoRecords(notes)
+            });
+        }
+
+        let key = |member: &Member| {
+            let Process {
+                host, pid, process, ..
+            } = member.process;
+            (
+                member.ranks().first().map_or(u32::MAX, |&rank| rank as u32),
+                host.to_string(),
+                pid,
+                process,
+            )
+        };
+        let mut order: Vec<usize> = (0..members.len()).collect();
+        order.sort_by_cached_key(|&index| key(&members[index]));
+        members.sort_by_cached_key(key);
+        let fit = clock::align(sightings, &order, progress).map_err(Error::Scratch)?;
+        for (member, clock) in members.iter_mut().zip(fit.clocks) {
+            member.clock = clock;
+        }
+        if members
+            .windows(2)
+            .any(|pair| pair[0].rank() >= 0 && pair[0].rank() == pair[1].rank())
+        {
+            notes.push(
+                "some ranks appear twice, so these are the files of several jobs or runs".into(),
+            );
+        }
+        Ok(Self {
+            inputs,
+            members,
+            notes,
+            early_receives: fit.early_receives,
+        })
+    }
+
+    /// Whether the file at `path` is one that records come from.
+    pub fn reads(&self, path: &Path) -> bool {
+        use std::os::unix::fs::MetadataExt;
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let mut parts = self.members.iter().flat_map(|member| &member.parts);
+        identity(path).is_some_and(|file| {
+            parts.any(|part| identity(&self.inputs[part.input].path) == Some(file))
+        })
+    }
+
+    /// The time of the first thing that any process did, on the aligned clock.
+    pub(crate) fn origin_ns(&self) -> u64 {
+        let firsts = self
+            .members
+            .iter()
+            .filter_map(|member| Some(member.clock.correct(member.first_ns?)));
+        firsts.min().unwrap_or(0)
+    }
+}
+
+#[derive(Default)]
+struct Survey {
+    members: Vec<Member>,
+    /// Where each `process` id is in `members`.
+    places: FxHashMap<u64, usize>,
+    sightings: Sightings,
+}
+
+impl Survey {
+    /// Returns what is wrong with the file.
+    fn read(
+        &mut self,
+        index: usize,
+        input: &Input,
+        report: &mut dyn FnMut(u64),
+    ) -> Result<Vec<String>, Error> {
+        match input.open() {
+            Err(flaw) => Ok(vec![flaw]),
+            Ok(Contents::Trace(_)) if input.size == 0 => Ok(vec!["it is empty".into()]),
+            Ok(Contents::Trace(mut reader)) => {
+                let mut count = 0_u64;
+                while let Some(next) = reader.next() {
+                    match next {
+                        Ok(record) => self.note(index, reader.process(), &record)?,
+                        Err(error) => return Ok(input::flaw(&error).into_iter().collect()),
+                    };
+                    count += 1;
+                    if count.is_multiple_of(REPORT_EVERY) {
+                        report(reader.position().min(input.size));
+                    }
+                }
+                Ok(Vec::new())
+            }
+            Ok(Contents::Recording(recording)) => {
+                let mut place = 0;
+                for record in input::records(&recording) {
+                    place = self.note(index, recording.process.process, &record)?;
+                }
+                let part = self.members[place]
+                    .parts
+                    .last_mut()
+                    .expect("a recording gives a record");
+                part.from_ns = part.from_ns.max(recording.moment.overwritten_ns);
+                part.until_ns = part.until_ns.max(input::known_until(&recording));
+                Ok(recording.gaps.iter().map(ToString::to_string).collect())
+            }
+        }
+    }
+
+    /// Returns the place of the record's process.
+    fn note(&mut self, input: usize, process: u64, record: &Record) -> Result<usize, Error> {
+        let place = *self.places.entry(process).or_insert_with(|| {
+            let process = Process {
+                process,
+                rank: -1,
+                host: "unknown host".into(),
+                ..Process::default()
+            };
+            self.members.push(Member {
+                process,
+                ..Member::default()
+            });
+            self.members.len() - 1
+        });
+        self.members[place].note(input, record);
+        self.sightings.note(place, record).map_err(Error::Scratch)?;
+        Ok(place)
+    }
+}
