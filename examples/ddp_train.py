@@ -9,7 +9,7 @@ import argparse
 
 import torch
 import torch.distributed as dist
-from all_reduce import join_job
+from all_reduce import join_job  # type: ignore[import-not-found]
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 

@@ -60,6 +60,14 @@ impl Id {
         }
     }
 
+    /// The id of a step of this operation that has no span.
+    pub(crate) fn bare_step(self, step: u32) -> Self {
+        self.retag(match step {
+            0 => Tag::BareFirstStep,
+            _ => Tag::BareStep,
+        })
+    }
+
     pub(crate) fn tag(self) -> Tag {
         match self.0 >> TAG_SHIFT {
             0 => Tag::None,

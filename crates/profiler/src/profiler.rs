@@ -175,15 +175,14 @@ impl Profiler {
     /// Under PXN a step's context is another process's, so only its parent can be trusted.
     #[inline]
     fn step(&self, parent: Id, step: u32) -> Option<Id> {
-        let op = match parent.tag() {
-            Tag::BareProxyOp => parent,
-            Tag::Span => return self.at_home(parent, |tracker| tracker.step(parent, step)),
-            _ => return None,
-        };
-        Some(op.retag(match step {
-            0 => Tag::BareFirstStep,
-            _ => Tag::BareStep,
-        }))
+        match parent.tag() {
+            Tag::BareProxyOp => Some(parent.bare_step(step)),
+            Tag::Span => {
+                let is_shown = overlap(self.hub.interest(), mask::STEPS);
+                self.at_home(parent, |tracker| tracker.step(parent, step, is_shown))
+            }
+            _ => None,
+        }
     }
 
     #[inline]
@@ -274,5 +273,108 @@ fn operation(parent: Id, pid: u32) -> Id {
         parent
     } else {
         Id::NONE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use fabtrace_sink::Event;
+    use fabtrace_sink::event::Func;
+    use fabtrace_sink::runtime::Collector;
+
+    use super::*;
+    use crate::report::Task;
+
+    const PID: u32 = 7;
+
+    fn comm() -> Communicator {
+        Communicator {
+            nodes: 2,
+            ranks: 16,
+            ..Communicator::default()
+        }
+    }
+
+    fn new_mask() -> &'static AtomicI32 {
+        Box::leak(Box::default())
+    }
+
+    #[test]
+    fn each_copy_of_nccl_follows_the_sinks_until_it_finalizes() {
+        let (hub, sink) = (Hub::new(), Collector::default());
+        let profiler = Profiler::new(&hub, PID, false);
+        let masks = [new_mask(), new_mask()];
+        let contexts = masks.map(|mask| profiler.open(comm(), mask));
+        let asked = || masks.map(|mask| mask.load(Relaxed) != 0);
+        assert_eq!(asked(), [false, false]);
+
+        hub.attach("late", Arc::new(sink.clone()));
+        profiler.tick();
+        assert_eq!(asked(), [true, true]);
+        let events = Vec::from_iter(sink.take().iter().map(|record| record.event.kind()));
+        assert_eq!(events, [Kind::CommOpen; 2]);
+
+        profiler.close(contexts[0]);
+        hub.detach("late", Instant::now());
+        profiler.tick();
+        assert_eq!(asked(), [true, false]);
+    }
+
+    #[test]
+    fn a_communicator_too_many_is_passed_over() {
+        let profiler = Profiler::new(&Hub::new(), PID, false);
+        let mask = new_mask();
+        let contexts = Vec::from_iter((0..SLOTS).map(|_| profiler.open(comm(), mask)));
+        let is_followed = |context| {
+            let (parent, what) = (0, What::Task(Task::default()));
+            profiler.start(context, Start { parent, what }) != 0
+        };
+        assert!(is_followed(contexts[SLOTS - 2]) && !is_followed(contexts[SLOTS - 1]));
+        profiler.close(contexts[0]);
+        assert!(is_followed(profiler.open(comm(), mask)) && !is_followed(contexts[0]));
+    }
+
+    #[test]
+    fn doubt_lasts_longer_for_a_function_that_has_used_the_network() {
+        let (hub, sink) = (Hub::new(), Collector::default());
+        hub.attach("sink", Arc::new(sink.clone()));
+        let profiler = Profiler::new(&hub, PID, false);
+        let context = profiler.open(comm(), new_mask());
+        let enqueue = || {
+            let task = Task {
+                func: Func::AllReduce,
+                seq: Some(0),
+                ..Task::default()
+            };
+            let (parent, what) = (0, What::Task(task));
+            let op = profiler.start(context, Start { parent, what });
+            profiler.stop(op);
+            op
+        };
+        let run = |parent| {
+            let what = What::ProxyOp(ProxyOp {
+                pid: PID,
+                ..ProxyOp::default()
+            });
+            profiler.stop(profiler.start(context, Start { parent, what }));
+        };
+        let ticks_to_end = || {
+            sink.take();
+            (1..100).find(|_| {
+                profiler.tick();
+                (sink.take().iter()).any(|record| matches!(record.event, Event::OpComplete(_)))
+            })
+        };
+        enqueue();
+        assert_eq!(ticks_to_end(), Some(3));
+        run(enqueue());
+        enqueue();
+        assert_eq!(ticks_to_end(), Some(20));
+        // The proxy takes operations in order, so it has passed this one by.
+        enqueue();
+        run(enqueue());
+        assert_eq!(ticks_to_end(), Some(3));
     }
 }

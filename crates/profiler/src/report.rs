@@ -73,7 +73,8 @@ impl Task<'_> {
     }
 }
 
-#[derive(Debug)]
+/// The proxy's work for one channel and direction.
+#[derive(Debug, Default)]
 pub(crate) struct ProxyOp {
     pub(crate) pid: u32,
     pub(crate) direction: Direction,

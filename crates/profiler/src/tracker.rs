@@ -45,6 +45,8 @@ impl Tracker {
         kernel_events: bool,
         latest: Serials,
     ) -> Self {
+        // Taps allocate, which is better done now than in the first operation.
+        out.refresh();
         if let Some(comm) = comm {
             let opened = CommOpen {
                 comm: comm.id,
@@ -118,7 +120,8 @@ impl Tracker {
         id
     }
 
-    pub(crate) fn step(&mut self, parent: Id, step: u32) -> Id {
+    /// Starts a step of a proxy operation that has a span, with one of its own if `is_shown`.
+    pub(crate) fn step(&mut self, parent: Id, step: u32, is_shown: bool) -> Id {
         let Some(&mut Span {
             op,
             direction,
@@ -127,6 +130,9 @@ impl Tracker {
         else {
             return Id::NONE;
         };
+        if !is_shown {
+            return op.bare_step(step);
+        }
         // NCCL starts a receive step again each time that the transport asks it to retry.
         if let Some((_, id)) = latest.filter(|&(number, _)| number == step)
             && self.span(id).is_some()

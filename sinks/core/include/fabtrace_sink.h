@@ -454,7 +454,7 @@ struct fabtrace_op_start {
     uint64_t func; /* enum fabtrace_func. The function. */
     uint64_t seq; /* How many of this function came before it on the communicator; for P2p, with this peer. */
     uint64_t count; /* The element count. */
-    uint64_t bytes; /* The count times the size of the datatype. */
+    uint64_t bytes; /* The count times the size of the datatype: one rank's share for AllGather and ReduceScatter. */
     int64_t peer; /* The peer of a P2p operation, or the root of a collective. */
     uint64_t channels; /* How many channels it uses. */
     uint64_t graph; /* 0 or 1. Whether it belongs to a CUDA graph, whose replays may repeat `seq`. */
@@ -473,10 +473,10 @@ struct fabtrace_op_complete {
     uint64_t seq; /* As in `op_start`. */
     uint64_t bytes; /* As in `op_start`. */
     uint64_t start_ns; /* The time of `op_start`. */
-    uint64_t active_ns; /* When its first child began; `start_ns` if it had none. */
+    uint64_t active_ns; /* When its first child left the proxy's queue or began on the GPU; `start_ns` if it had none. */
     uint64_t end_ns; /* When its last child ended; when it was enqueued if it had none. */
-    uint64_t children; /* How many proxy operations and kernel channels it had. */
-    uint64_t gpu_wait_ns; /* How long the proxy had nothing to do for it but wait for the GPU. */
+    uint64_t children; /* How many proxy operations and kernel channels it had. With none, its real end is not known. */
+    uint64_t gpu_wait_ns; /* How long its first send waited for nothing but the GPU. */
     uint64_t outcome; /* enum fabtrace_outcome. `ok` or `unfinished`. */
 };
 
