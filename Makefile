@@ -34,6 +34,7 @@ test: ## Run the tests
 lint: ## Check formatting, lints and types
 	@$(SETUP) lint
 	$(CARGO) fmt --all --check
+	$(CARGO) fmt --manifest-path examples/rust-sink/Cargo.toml --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	$(VENV)/ruff check
 	$(VENV)/ruff format --check
@@ -45,8 +46,9 @@ install: $(if $(and $(SUDO_USER),$(wildcard $(DIST)/bin/fabtrace)),,build)
 install: ## Install into PREFIX (default /usr/local), under DESTDIR if set
 	install -D $(DIST)/lib/$(LIBRARY) "$(DESTDIR)$(PREFIX)/lib/$(LIBRARY)"
 	install -D $(DIST)/bin/fabtrace "$(DESTDIR)$(PREFIX)/bin/fabtrace"
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/include" sinks/core/include/fabtrace_sink.h
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/fabtrace" LICENSE
-	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/fabtrace/dashboards" dashboards/*.*
+	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/fabtrace/dashboards" dashboards/*
 
 wheel: build ## Build a wheel with the library and the command into dist/
 	@$(SETUP) wheel
