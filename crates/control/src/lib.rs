@@ -1,26 +1,23 @@
 //! Switches sinks in a running process.
+//!
+//! Each process runs a [`Server`] on a Unix socket in the run folder. `fabtrace ctl` finds them
+//! with [`Host`], and sends each one request.
 
-use std::io;
-use std::sync::Arc;
+#![forbid(unsafe_code)]
 
-use fabtrace_sink::runtime::Context;
+mod client;
+mod message;
+mod server;
+mod socket;
+mod switches;
+
+pub use client::{Answer, Host};
+pub use message::{Reply, SinkState, Switch};
+pub use server::Server;
+pub use socket::Target;
 
 /// Whatever can start and stop sinks.
 pub trait Switchboard: Send + Sync {
-    /// Switches a sink on or off, or says why not.
+    /// Switches a sink on or off, or says why not. It is no error if it already is.
     fn switch(&self, sink: &str, on: bool) -> Result<(), String>;
-}
-
-/// Answers `fabtrace ctl` for this process.
-#[derive(Debug)]
-pub struct Server(());
-
-impl Server {
-    /// Starts to listen, on a thread of its own.
-    pub fn start(_context: &Context, _switchboard: Arc<dyn Switchboard>) -> io::Result<Self> {
-        Ok(Self(()))
-    }
-
-    /// Removes the socket and ends the thread.
-    pub fn stop(&self) {}
 }
