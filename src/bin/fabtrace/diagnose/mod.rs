@@ -1,10 +1,102 @@
 //! `fabtrace diagnose`.
 
+use std::io::{self, IsTerminal, Write};
+use std::num::NonZero;
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::LazyLock;
+use std::{env, fs};
 
+use anyhow::Context;
+use fabtrace_diagnose::{Options, Report, Verdict};
+use indicatif::ProgressBar;
+
+/// Fewer files than this are read before a progress bar could be.
+const MANY_FILES: usize = 32;
+
+static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::no_length);
+
+/// Name the rank or rail that holds a job up
+///
+/// Reads recorder files, of a job that runs or of one that was killed, and says what the others
+/// are waiting for, with the evidence and what to do next. Exits with 0 if the job is healthy,
+/// 1 if there are findings, and 2 if the input is unusable.
 #[derive(Debug, clap::Args)]
-pub(crate) struct Args {}
+#[command(after_help = "Examples:
+  fabtrace diagnose                                 the job on this host
+  srun fabtrace snapshot && fabtrace diagnose       a job on many hosts, with a shared FABTRACE_DIR
+  fabtrace diagnose dumps/ --html report.html       a page to pass on
+  fabtrace diagnose --json | jq .findings[0].culprit")]
+pub(crate) struct Args {
+    /// Folders of recorder files, or single files [default: FABTRACE_DIR and FABTRACE_RUN_DIR]
+    #[arg(value_name = "DIR")]
+    paths: Vec<PathBuf>,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write a self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Which job, if the files hold several: 1 is the latest
+    #[arg(long, value_name = "N", default_value = "1")]
+    job: NonZero<usize>,
+}
 
-pub(crate) fn run(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("this build has no diagnose command")
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    for path in &args.paths {
+        fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+    }
+    let paths = match args.paths.is_empty() {
+        true => default_paths(),
+        false => args.paths,
+    };
+    let options = Options {
+        job: args.job.get() - 1,
+        since: None,
+        progress: Some(show_progress),
+    };
+    let report = fabtrace_diagnose::diagnose(&paths, &options);
+    PROGRESS.finish_and_clear();
+    let report = report?;
+
+    // The status is the verdict, even if whoever reads the text has seen enough of it.
+    match print(&report, args.json) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
+        _ => {}
+    }
+    if let Some(page) = args.html {
+        fs::write(&page, report.html())
+            .with_context(|| format!("cannot write {}", page.display()))?;
+    }
+    Ok(ExitCode::from(match report.verdict {
+        Verdict::Healthy => 0,
+        _ if report.findings.is_empty() => crate::UNUSABLE,
+        _ => 1,
+    }))
+}
+
+/// Prints a report on stdout.
+pub(crate) fn print(report: &Report, json: bool) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    if json {
+        serde_json::to_writer(&mut out, report)?;
+        writeln!(out)
+    } else if out.is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) {
+        write!(out, "{report:#}")
+    } else {
+        write!(out, "{report}")
+    }
+}
+
+fn default_paths() -> Vec<PathBuf> {
+    let settings = fabtrace_settings::Loaded::from_env().settings;
+    let live = fabtrace_rundir::locate(&settings);
+    vec![settings.dir, live]
+}
+
+fn show_progress(read: usize, files: usize) {
+    if files >= MANY_FILES {
+        PROGRESS.set_length(files as u64);
+        PROGRESS.set_position(read as u64);
+    }
 }

@@ -1,0 +1,136 @@
+//! The wait-for graph, and where its paths end.
+//!
+//! A collective is a node of its own, between those who wait in it and those whom it lacks, so the
+//! graph grows linearly with the job.
+
+use petgraph::algo::kosaraju_scc;
+use petgraph::graph::{DiGraph, NodeIndex};
+use petgraph::visit::Dfs;
+
+use super::waits::{Awaited, Hang};
+use crate::job::Who;
+
+#[derive(Debug, Clone, Copy)]
+enum Node {
+    Process(Who),
+    Gathering(usize),
+    /// The message of this wait, which is stuck between two running processes.
+    Wire(usize),
+    /// Any rank that is not on record.
+    Unknown,
+    /// Leads to every blocked process.
+    Start,
+}
+
+/// What the blocked processes are waiting for in the end.
+#[derive(Debug, Default)]
+pub(super) struct Ends {
+    /// Processes that had stopped or ended.
+    pub(super) silent: Vec<Who>,
+    /// Processes that ran and waited for nothing.
+    pub(super) idle: Vec<Who>,
+    /// Indices of waits for a message that both ends have posted.
+    pub(super) wires: Vec<usize>,
+    /// Whether some wait leads off the record.
+    pub(super) unknown: bool,
+    /// Processes that wait for each other and for nothing else,
+    pub(super) circle: Vec<Who>,
+    /// and the gatherings in which they do.
+    pub(super) circle_gatherings: Vec<usize>,
+}
+
+pub(super) fn ends(hang: &Hang<'_>) -> Ends {
+    let (graph, start) = build(hang);
+    let mut search = Dfs::new(&graph, start);
+    while search.next(&graph).is_some() {}
+
+    let components = kosaraju_scc(&graph);
+    let mut component_of = vec![0; graph.node_count()];
+    for (number, nodes) in components.iter().enumerate() {
+        nodes
+            .iter()
+            .for_each(|node| component_of[node.index()] = number);
+    }
+    let mut ends = Ends::default();
+    for (number, nodes) in components.iter().enumerate() {
+        let mut successors = nodes.iter().flat_map(|&node| graph.neighbors(node));
+        let leads_on = successors.any(|next| component_of[next.index()] != number);
+        if leads_on || !search.discovered.contains(nodes[0].index()) {
+            continue;
+        }
+        for &node in nodes {
+            let waits = graph.neighbors(node).next().is_some();
+            match graph[node] {
+                Node::Process(who) if waits => ends.circle.push(who),
+                Node::Process(who) if hang.fell_silent(who) => ends.silent.push(who),
+                Node::Process(who) if hang.is_witness(who) => ends.idle.push(who),
+                Node::Process(_) | Node::Unknown => ends.unknown = true,
+                Node::Gathering(at) => ends.circle_gatherings.push(at),
+                Node::Wire(at) => ends.wires.push(at),
+                Node::Start => {}
+            }
+        }
+    }
+    for list in [
+        &mut ends.silent,
+        &mut ends.idle,
+        &mut ends.wires,
+        &mut ends.circle,
+    ] {
+        list.sort_unstable();
+    }
+    ends
+}
+
+fn build(hang: &Hang<'_>) -> (DiGraph<Node, ()>, NodeIndex) {
+    let job = hang.job;
+    let mut graph = DiGraph::new();
+    let processes: Vec<NodeIndex> = (0..job.processes.len())
+        .map(|who| graph.add_node(Node::Process(who)))
+        .collect();
+    let unknown = graph.add_node(Node::Unknown);
+    let start = graph.add_node(Node::Start);
+
+    let mut gatherings = Vec::new();
+    // Of two ranks in one process, one may wait for the other.
+    let mut absent_from = vec![Vec::new(); processes.len()];
+    for (at, gathering) in hang.gatherings.iter().enumerate() {
+        let node = graph.add_node(Node::Gathering(at));
+        gatherings.push(node);
+        let full = gathering.absent.is_empty();
+        // A rank that fell silent holds a collective up even if it had enqueued it.
+        let silent = job
+            .seats(gathering.comm)
+            .filter(|s| hang.fell_silent(s.who));
+        let present = gathering.present.iter().filter(|_| full);
+        for seat in silent.chain(present.chain(&gathering.absent).copied()) {
+            graph.add_edge(node, processes[seat.who], ());
+        }
+        if full && gathering.incomplete {
+            graph.add_edge(node, unknown, ());
+        }
+        (gathering.absent.iter()).for_each(|seat| absent_from[seat.who].push(at));
+    }
+
+    for (at, wait) in hang.waits.iter().enumerate() {
+        let target = match wait.on {
+            Awaited::Gathering(at) => gatherings[at],
+            Awaited::Partner(partner, _) => processes[partner.who],
+            Awaited::Wire(end, _) if hang.is_witness(job.peer(end)) => {
+                graph.add_node(Node::Wire(at))
+            }
+            Awaited::Message(end, _) | Awaited::Wire(end, _) => processes[job.peer(end)],
+        };
+        let on_itself = match wait.on {
+            Awaited::Gathering(at) => absent_from[wait.who].contains(&at),
+            _ => false,
+        };
+        if !on_itself {
+            graph.add_edge(processes[wait.who], target, ());
+        }
+        if wait.blocked {
+            graph.add_edge(start, target, ());
+        }
+    }
+    (graph, start)
+}

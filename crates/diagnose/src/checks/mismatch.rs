@@ -1,0 +1,137 @@
+//! Ranks that called different collectives, or the same one with different sizes.
+
+use std::collections::BTreeMap;
+
+use fabtrace_sink::event::Func;
+use rustc_hash::FxHashMap;
+
+use crate::job::{Comm, Job, Seat};
+use crate::summary::Op;
+use crate::{Finding, Kind, stats, words};
+
+const ADVICE: &str = "Every rank must call the same collectives in the same order, with the same \
+    sizes. Look for a branch, an exception or a tensor shape that depends on the rank or its data.";
+
+/// A place in a communicator's order of collectives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Place {
+    /// That of the collective with this number.
+    At(Func, u64),
+    /// The one after it. NCCL numbers each function apart, so only this shows a wrong function.
+    After(Func, u64),
+    First,
+}
+
+/// What must be the same on every rank.
+type Call = (Func, u64, Option<i32>);
+
+/// One rank's operation, by its index.
+#[derive(Debug, Clone, Copy)]
+struct Called<'a> {
+    seat: Seat<'a>,
+    at: usize,
+}
+
+impl<'a> Called<'a> {
+    fn op(&self) -> &'a Op {
+        &self.seat.member.ops[self.at]
+    }
+
+    fn next(&self) -> Option<&'a Op> {
+        let later = &self.seat.member.ops[self.at + 1..];
+        later.iter().find(|op| op.key().is_some())
+    }
+}
+
+fn call(op: &Op) -> Call {
+    (op.func, op.bytes, op.peer)
+}
+
+/// The earliest disagreement. Different sizes are wrong even if the job ran on; a different order
+/// is believed only if it has `stopped`.
+pub(super) fn find(job: &Job, stopped: bool) -> Option<Finding> {
+    let disagreements = job.numbered_comms().flat_map(|comm| {
+        let mut first_calls = FxHashMap::default();
+        let mut disputed = BTreeMap::<Place, Vec<Called<'_>>>::new();
+        for (place, called) in calls(job, comm, stopped) {
+            let made = call(called.op());
+            if *first_calls.entry(place).or_insert(made) != made {
+                disputed.entry(place).or_default();
+            }
+        }
+        if !disputed.is_empty() {
+            for (place, called) in calls(job, comm, stopped) {
+                disputed.entry(place).and_modify(|all| all.push(called));
+            }
+        }
+        disputed.into_values().map(move |calls| (comm, calls))
+    });
+    // Of two views of one disagreement, the one with more ranks in it is the fuller.
+    let (comm, calls) = disagreements.min_by(|(_, a), (_, b)| {
+        let began = |calls: &[Called<'_>]| {
+            stats::min(calls.iter().map(|called| called.op().start)).unwrap_or_default()
+        };
+        began(a).total_cmp(&began(b)).then(b.len().cmp(&a.len()))
+    })?;
+    Some(describe(job, comm, &calls))
+}
+
+/// Each rank's collectives, under every place that is known for them.
+fn calls<'a>(job: &'a Job, comm: &'a Comm, by_order: bool) -> Vec<(Place, Called<'a>)> {
+    let mut calls = Vec::new();
+    for seat in job.seats(comm) {
+        let mut next_place = seat.member.from_first.then_some(Place::First);
+        for (at, op) in seat.member.ops.iter().enumerate() {
+            next_place = next_place.filter(|_| at == 0 || op.follows);
+            if let Some((func, seq)) = op.key() {
+                let called = Called { seat, at };
+                calls.push((Place::At(func, seq), called));
+                let place = next_place.replace(Place::After(func, seq));
+                calls.extend(place.filter(|_| by_order).map(|place| (place, called)));
+            }
+        }
+    }
+    calls
+}
+
+fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
+    let mut camps = BTreeMap::<Call, Vec<Called<'_>>>::new();
+    for &called in calls {
+        camps.entry(call(called.op())).or_default().push(called);
+    }
+    let mut camps: Vec<Vec<Called<'_>>> = camps.into_values().collect();
+    camps.sort_by_key(|camp| std::cmp::Reverse(camp.len()));
+    let names = |camp: &[Called<'_>]| job.names(camp.iter().map(|called| called.seat));
+    let what = |called: &Called<'_>| format!("{} ({})", called.op(), called.op().arguments());
+    let (most, others) = (&camps[0], &camps[1..]);
+    let on = job.on_comm(comm);
+
+    // Ranks that are not on record may have sided with the few.
+    if most.len() * 2 <= comm.size as usize {
+        let sides = (camps.iter()).map(|camp| format!("{} called {}", names(camp), what(&camp[0])));
+        let summary = format!("The ranks disagree{on}: {}.", words::list(sides));
+        return Finding::new(Kind::Mismatch, summary, ADVICE)
+            .because("No side has a majority of the ranks, so none is named as wrong.");
+    }
+    let odd: Vec<Seat<'_>> = others.iter().flatten().map(|called| called.seat).collect();
+    let odd_calls = words::list(others.iter().map(|camp| what(&camp[0])));
+    let summary = format!(
+        "{} called {odd_calls}{on} where {} called {}.",
+        job.group_name(&odd),
+        names(most),
+        what(&most[0]),
+    );
+    let mut finding = Finding::new(Kind::Mismatch, summary, ADVICE).blaming(job.blame(&odd));
+    let earlier = &most[0].seat.member.ops[..most[0].at];
+    if let Some(agreed) = earlier.iter().rfind(|op| op.key().is_some()) {
+        finding = finding.because(format!("The last collective before it was {agreed}."));
+    }
+    let next = most.iter().find_map(Called::next);
+    if next.is_some_and(|next| call(next) == call(others[0][0].op())) {
+        let skipped = most[0].op();
+        finding = finding.because(format!(
+            "That is what the others called next, so it seems to have skipped {skipped}."
+        ));
+    }
+    finding
+}

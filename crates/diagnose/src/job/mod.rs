@@ -1,0 +1,212 @@
+//! The processes of one job, indexed and on one clock.
+
+mod clock;
+mod names;
+mod split;
+
+use std::collections::BTreeMap;
+
+use fabtrace_sink::event::Direction;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+pub(crate) use names::Party;
+pub(crate) use split::split;
+
+use crate::summary::{End, Member, Process};
+use crate::{Seconds, stats};
+
+/// The most ranks of a communicator that are looked for, whatever size a file claims.
+const MAX_RANKS: u32 = 1 << 17;
+
+/// An index into [`Job::processes`].
+pub(crate) type Who = usize;
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    /// Those on record, and then those that are only known to exist.
+    pub(crate) processes: Vec<Process>,
+    /// Largest first.
+    pub(crate) comms: Vec<Comm>,
+    /// How far apart the clocks of its hosts were.
+    pub(crate) skew: Seconds,
+    by_id: FxHashMap<u64, Who>,
+    ends: FxHashMap<(u64, Direction), (Who, usize)>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Comm {
+    pub(crate) id: u64,
+    pub(crate) size: u32,
+    pub(crate) name: String,
+    /// The ranks on record, each with its process and its index among that one's members.
+    seats: BTreeMap<i32, (Who, usize)>,
+}
+
+/// A process, as one rank of a communicator.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Seat<'a> {
+    pub(crate) who: Who,
+    pub(crate) member: &'a Member,
+}
+
+/// A connection whose two ends are on record.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Link<'a> {
+    pub(crate) from: Who,
+    pub(crate) to: Who,
+    pub(crate) sender: &'a End,
+    pub(crate) receiver: &'a End,
+}
+
+impl std::ops::Index<Who> for Job {
+    type Output = Process;
+
+    fn index(&self, who: Who) -> &Process {
+        &self.processes[who]
+    }
+}
+
+impl Job {
+    fn new(processes: Vec<Process>) -> Self {
+        let mut comms = FxHashMap::<u64, Comm>::default();
+        let mut ends = FxHashMap::default();
+        for (who, process) in processes.iter().enumerate() {
+            for (at, member) in process.members.iter().enumerate() {
+                let comm = comms.entry(member.comm).or_insert_with(|| Comm {
+                    id: member.comm,
+                    size: member.size.min(MAX_RANKS),
+                    name: member.name.clone(),
+                    ..Comm::default()
+                });
+                comm.seats.insert(member.rank, (who, at));
+            }
+            for (at, end) in process.ends.iter().enumerate() {
+                ends.insert((end.open.conn, end.open.direction), (who, at));
+            }
+        }
+        let mut comms: Vec<Comm> = comms.into_values().collect();
+        comms.sort_by_key(|comm| (std::cmp::Reverse(comm.size), comm.id));
+        let mut job = Self {
+            by_id: processes.iter().map(|p| p.id).zip(0..).collect(),
+            processes,
+            comms,
+            skew: 0.0,
+            ends,
+        };
+        job.align_clocks();
+        job.add_missing_peers();
+        job.settle_ranks();
+        job.add_missing_ranks();
+        job
+    }
+
+    pub(crate) fn recorded(&self) -> impl Iterator<Item = (Who, &Process)> + Clone {
+        (self.processes.iter().enumerate()).filter(|(_, process)| process.is_recorded())
+    }
+
+    pub(crate) fn who(&self, id: u64) -> Option<Who> {
+        self.by_id.get(&id).copied()
+    }
+
+    /// The process at the other end.
+    pub(crate) fn peer(&self, end: &End) -> Who {
+        self.by_id[&end.open.peer_process]
+    }
+
+    /// The other end, if it is on record.
+    pub(crate) fn other_end(&self, end: &End) -> Option<&End> {
+        let direction = match end.sends() {
+            true => Direction::Recv,
+            false => Direction::Send,
+        };
+        let &(who, at) = self.ends.get(&(end.open.conn, direction))?;
+        (self[who].id == end.open.peer_process).then(|| &self[who].ends[at])
+    }
+
+    pub(crate) fn links(&self) -> impl Iterator<Item = Link<'_>> {
+        self.recorded().flat_map(move |(from, process)| {
+            let senders = process.ends.iter().filter(|end| end.sends());
+            senders.filter_map(move |sender| {
+                Some(Link {
+                    from,
+                    sender,
+                    receiver: self.other_end(sender)?,
+                    to: self.peer(sender),
+                })
+            })
+        })
+    }
+
+    pub(crate) fn seat(&self, comm: &Comm, rank: i32) -> Option<Seat<'_>> {
+        comm.seats.get(&rank).map(|&place| self.seat_at(place))
+    }
+
+    pub(crate) fn seats<'a>(&'a self, comm: &'a Comm) -> impl Iterator<Item = Seat<'a>> + Clone {
+        comm.seats.values().map(|&place| self.seat_at(place))
+    }
+
+    /// The communicators whose sequence numbers can be compared across ranks.
+    pub(crate) fn numbered_comms(&self) -> impl Iterator<Item = &Comm> {
+        (self.comms.iter()).filter(|comm| self.seats(comm).all(|seat| !seat.member.repeats))
+    }
+
+    /// When the latest sign of life was.
+    pub(crate) fn end(&self) -> Seconds {
+        stats::max(self.recorded().map(|(_, process)| process.alive)).unwrap_or_default()
+    }
+
+    fn seat_at(&self, (who, at): (Who, usize)) -> Seat<'_> {
+        let member = &self[who].members[at];
+        Seat { who, member }
+    }
+
+    fn add_missing_peers(&mut self) {
+        let mut missing = Vec::new();
+        for end in self.processes.iter().flat_map(|process| &process.ends) {
+            self.by_id.entry(end.open.peer_process).or_insert_with(|| {
+                missing.push(Process::peer_of(&end.open));
+                self.processes.len() + missing.len() - 1
+            });
+        }
+        self.processes.extend(missing);
+    }
+
+    /// Users know the launcher's ranks. Where those are absent or repeat, as when one Slurm task
+    /// spawns several workers, the ranks of the largest communicator serve.
+    fn settle_ranks(&mut self) {
+        let mut seen = FxHashSet::default();
+        let mut ranks = self.processes.iter().map(|process| process.rank);
+        if ranks.all(|rank| rank.is_some_and(|rank| seen.insert(rank))) {
+            return;
+        }
+        self.processes.iter_mut().for_each(|p| p.rank = None);
+        for (&rank, &(who, _)) in self.comms.iter().take(1).flat_map(|comm| &comm.seats) {
+            self.processes[who].rank.get_or_insert(rank);
+        }
+    }
+
+    /// Adds the ranks of the largest communicator that neither left a record nor are anyone's peer.
+    fn add_missing_ranks(&mut self) {
+        let Some(world) = self.comms.first() else {
+            return;
+        };
+        let seated = (world.seats.iter()).filter(|&(_, &(who, _))| !self.holds_several_ranks(who));
+        let same_numbers = { seated }.all(|(&rank, &(who, _))| self[who].rank == Some(rank));
+        let named: FxHashSet<i32> = self.processes.iter().filter_map(|p| p.rank).collect();
+        let empty_seats = (0..world.size as i32).filter(|rank| !world.seats.contains_key(rank));
+        let vacant: Vec<i32> = empty_seats.filter(|rank| !named.contains(rank)).collect();
+        let unnamed: Vec<Who> = (0..self.processes.len())
+            .filter(|&who| self[who].rank.is_none() && self[who].members.is_empty())
+            .collect();
+        match (&vacant[..], &unnamed[..]) {
+            _ if !same_numbers => {}
+            (&[rank], &[who]) => self.processes[who].rank = Some(rank),
+            _ => self
+                .processes
+                .extend(vacant.iter().skip(unnamed.len()).map(|&rank| Process {
+                    rank: unnamed.is_empty().then_some(rank),
+                    ..Process::default()
+                })),
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! What processes, ranks and rails are called in a report.
+
+use super::{Comm, Job, Seat, Who};
+use crate::{Culprit, words};
+
+/// A process, or one rank of a process that holds several.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Party {
+    pub(crate) who: Who,
+    rank: Option<i32>,
+}
+
+impl From<Who> for Party {
+    fn from(who: Who) -> Self {
+        Self { who, rank: None }
+    }
+}
+
+impl From<Seat<'_>> for Party {
+    fn from(seat: Seat<'_>) -> Self {
+        let (who, rank) = (seat.who, Some(seat.member.rank));
+        Self { who, rank }
+    }
+}
+
+impl Job {
+    pub(crate) fn holds_several_ranks(&self, who: Who) -> bool {
+        let members = &self[who].members;
+        let largest = members.iter().max_by_key(|member| member.size);
+        largest.is_some_and(|l| members.iter().any(|m| m.comm == l.comm && m.rank != l.rank))
+    }
+
+    fn rank(&self, party: Party) -> Option<i32> {
+        match self.holds_several_ranks(party.who) {
+            true => party.rank,
+            false => self[party.who].rank,
+        }
+    }
+
+    /// `rank 2`, or failing that `pid 4711 on node3`.
+    pub(crate) fn short_name(&self, party: impl Into<Party>) -> String {
+        let party = party.into();
+        let process = &self[party.who];
+        match (self.rank(party), process.pid, &process.host) {
+            (Some(rank), ..) => format!("rank {rank}"),
+            (None, Some(pid), Some(host)) => format!("pid {pid} on {host}"),
+            _ => "an unknown rank".to_owned(),
+        }
+    }
+
+    /// `rank 2 (node3, pid 4711)`.
+    pub(crate) fn name(&self, party: impl Into<Party>) -> String {
+        let party = party.into();
+        let process = &self[party.who];
+        match (self.rank(party), process.pid, &process.host) {
+            (Some(rank), Some(pid), Some(host)) => format!("rank {rank} ({host}, pid {pid})"),
+            _ => self.short_name(party),
+        }
+    }
+
+    /// `ranks 0-5 and 7`.
+    pub(crate) fn names<P: Into<Party>>(&self, parties: impl IntoIterator<Item = P>) -> String {
+        let mut parties: Vec<Party> = parties.into_iter().map(Into::into).collect();
+        parties.sort_unstable();
+        parties.dedup();
+        match parties.iter().map(|&party| self.rank(party)).collect() {
+            Some(ranks) => words::ranks(ranks),
+            None => words::list(parties.into_iter().map(|party| self.short_name(party))),
+        }
+    }
+
+    /// The full name of one, or the ranks of several and the host that they share.
+    pub(crate) fn group_name<P: Into<Party> + Copy>(&self, parties: &[P]) -> String {
+        match (parties, self.blame(parties).host) {
+            (&[one], _) => self.name(one),
+            (_, Some(host)) => format!("{} (all on {host})", self.names(parties.iter().copied())),
+            (_, None) => self.names(parties.iter().copied()),
+        }
+    }
+
+    /// One process; or of several, their host, if that sets them apart from the rest of the job.
+    pub(crate) fn blame<P: Into<Party> + Copy>(&self, parties: &[P]) -> Culprit {
+        let mut parties = parties.iter().map(|&party| party.into());
+        let Some(first) = parties.next() else {
+            return Culprit::default();
+        };
+        let process = &self[first.who];
+        let mut culprit = Culprit {
+            host: process.host.clone(),
+            ..Culprit::default()
+        };
+        if parties.len() == 0 {
+            (culprit.pid, culprit.rank) = (process.pid, self.rank(first));
+        } else if parties.any(|party| self[party.who].host != process.host)
+            || self.processes.iter().all(|p| p.host == process.host)
+        {
+            culprit.host = None;
+        }
+        culprit
+    }
+
+    /// `rail 1 (eth1)`.
+    pub(crate) fn rail_name(&self, who: Who, dev: u32, rail: u8) -> String {
+        match self[who].rail(dev, rail) {
+            Some(known) => format!("rail {rail} ({})", known.name),
+            None => format!("rail {rail}"),
+        }
+    }
+
+    /// ` on communicator "tp" (8 ranks)`, or nothing if the job has no other.
+    pub(crate) fn on_comm(&self, comm: &Comm) -> String {
+        let size = words::count(comm.size as usize, "rank");
+        match comm.name.as_str() {
+            _ if self.comms.len() == 1 => String::new(),
+            "" => format!(" on communicator {:016x} ({size})", comm.id),
+            name => format!(" on communicator \"{name}\" ({size})"),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! One thing that is wrong.
+
+use serde::Serialize;
+
+use crate::words;
+
+/// One thing that is wrong, with its evidence. Names in it are as they were recorded.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Finding {
+    /// What sort of thing.
+    pub kind: Kind,
+    /// One sentence.
+    pub summary: String,
+    /// What is to blame.
+    pub culprit: Culprit,
+    /// Sentences about what was seen.
+    pub evidence: Vec<String>,
+    /// What to do next.
+    pub advice: String,
+}
+
+/// What is to blame, as far as that is known.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Culprit {
+    /// The host.
+    pub host: Option<String>,
+    /// The process.
+    pub pid: Option<u32>,
+    /// The launcher's rank, or else the rank in the largest communicator.
+    pub rank: Option<i32>,
+    /// The rail. One slow or stuck path is named by its sending end.
+    pub rail: Option<u8>,
+}
+
+/// The sorts of finding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// A rank ended, or its host vanished, while the others ran.
+    Died,
+    /// A rank stopped running without ending.
+    Froze,
+    /// A rank ran, but did not post what the others wait for.
+    NeverPosted,
+    /// A rank enqueued a collective that its GPU has not begun.
+    GpuStuck,
+    /// Ranks called different collectives or sizes.
+    Mismatch,
+    /// Ranks wait for each other in different operations.
+    Deadlock,
+    /// The waits lead to the one rank, or host, that is not on record.
+    NoRecord,
+    /// A message that both ends have posted does not arrive.
+    StuckRail,
+    /// An error that no other rank caused.
+    Failed,
+    /// A rail is slower than its siblings.
+    SlowRail,
+    /// A rank is steadily late.
+    Straggler,
+    /// A rank's proxy thread is often away.
+    NotPolling,
+    /// The job is stuck or has failed, and the record does not show why.
+    CannotTell,
+}
+
+impl Kind {
+    pub(super) fn label(self) -> &'static str {
+        match self {
+            Self::Died => "Died",
+            Self::Froze => "Froze",
+            Self::NeverPosted => "Never posted",
+            Self::GpuStuck => "GPU stuck",
+            Self::Mismatch => "Mismatch",
+            Self::Deadlock => "Deadlock",
+            Self::NoRecord => "No record",
+            Self::StuckRail => "Stuck rail",
+            Self::Failed => "Failed",
+            Self::SlowRail => "Slow rail",
+            Self::Straggler => "Straggler",
+            Self::NotPolling => "Not polling",
+            Self::CannotTell => "Cannot tell",
+        }
+    }
+}
+
+impl Finding {
+    pub(crate) fn new(kind: Kind, summary: impl AsRef<str>, advice: impl Into<String>) -> Self {
+        Self {
+            kind,
+            summary: words::capital(summary.as_ref()),
+            culprit: Culprit::default(),
+            evidence: Vec::new(),
+            advice: advice.into(),
+        }
+    }
+
+    pub(crate) fn blaming(self, culprit: Culprit) -> Self {
+        Self { culprit, ..self }
+    }
+
+    pub(crate) fn because(mut self, evidence: impl AsRef<str>) -> Self {
+        self.evidence.push(words::capital(evidence.as_ref()));
+        self
+    }
+}
