@@ -10,8 +10,9 @@ pub(crate) struct Field {
     pub(crate) size: usize,
 }
 
-/// What 1.17 lacks is checked only against 2.x headers, which `CPATH` can name.
+/// What 1.17 lacks is checked only against the headers of 2.7 or later, which `CPATH` can name.
 const NEWER: &[&str] = &[
+    "fi_cq_attr.xpu_ctx",
     "fi_cq_err_entry.src_addr",
     "fi_mr_attr.base_mr",
     "fi_mr_attr.hmem_data",
@@ -39,9 +40,9 @@ const WHOLE: &[(&str, usize)] = &[
 
 fn assertion(subject: &str, condition: &str) -> String {
     let newer = NEWER.iter().any(|name| subject.starts_with(name));
-    let major = if newer { 2 } else { 1 };
+    let since = if newer { 207 } else { 100 };
     format!(
-        "#if FI_MAJOR_VERSION >= {major}\n_Static_assert({condition}, \"{subject}\");\n#endif\n"
+        "#if FI_MAJOR_VERSION * 100 + FI_MINOR_VERSION >= {since}\n_Static_assert({condition}, \"{subject}\");\n#endif\n"
     )
 }
 

@@ -143,6 +143,7 @@ structs! {
         signaling_vector: c_int,
         wait_cond: u32,
         wait_set: *mut c_void,
+        xpu_ctx: *mut c_void,
     }
     fi_mr_attr {
         // Points to a `fi_mr_dmabuf` under `FI_MR_DMABUF`.

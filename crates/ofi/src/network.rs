@@ -1,71 +1,111 @@
-//! [`Network`] over one provider's NICs.
+//! [`Network`] over the chosen provider's NICs.
 
-use fabtrace_fabric::{Device, Error, Fabric, Network, RailInfo};
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use fabtrace_fabric::{Device, Error, Fabric, MAX_RAILS, Network, RailInfo};
 use fabtrace_sink::runtime::settings::Settings;
 
+use crate::environment::{self, Need};
 use crate::fabric::OfiFabric;
+use crate::gpu::GpuPath;
 use crate::interfaces;
-use crate::profile::Profile;
-use crate::raw::Info;
-use crate::select::Offer;
+use crate::select::Choice;
 
-/// The devices of the chosen provider.
+/// The devices of this host.
 #[derive(Debug)]
 pub(crate) struct OfiNetwork {
-    profile: Profile,
-    nics: Vec<Info>,
+    /// Its groups grow with `devices`, as they are merged.
+    pub(crate) choice: Choice,
+    pub(crate) gpu: GpuPath,
     devices: Vec<Device>,
-    /// For each device, the NIC of each rail.
-    rails: Vec<Vec<usize>>,
+    latency_us: u32,
+    /// None on tcp, where each device's lifelines use its own interface.
+    lifeline_ip: Option<IpAddr>,
+    warned_of_class: bool,
 }
 
 impl OfiNetwork {
-    pub(crate) fn new(offer: Offer, settings: &Settings) -> Result<Self, Error> {
-        let count = settings.force_num_rails.unwrap_or(1);
-        let all: Vec<_> = (0..offer.nics.len()).collect();
-        let rails: Vec<Vec<_>> = all
-            .chunks(count)
-            .map(|nics| nics.iter().copied().cycle().take(count).collect())
+    pub(crate) fn new(choice: Choice, settings: &Settings) -> Result<Self, Error> {
+        let quirks = choice.profile.quirks;
+        let mut network = Self {
+            gpu: GpuPath::decide(&choice, settings)?,
+            devices: Vec::new(),
+            latency_us: settings
+                .net_latency
+                .map_or(quirks.latency_us, |us| us as u32),
+            lifeline_ip: (!quirks.is_tcp())
+                .then(interfaces::lifeline_ip)
+                .transpose()?,
+            warned_of_class: false,
+            choice,
+        };
+        let devices = network
+            .choice
+            .groups
+            .iter()
+            .map(|rails| network.describe(rails));
+        network.devices = devices.collect::<Result<_, _>>()?;
+        Ok(network)
+    }
+
+    /// What the user should change.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let withheld =
+            matches!(self.gpu, GpuPath::Withheld(_)).then(|| format!("GPU memory {}", self.gpu));
+        let needs = environment::needs(&self.choice);
+        withheld
+            .into_iter()
+            .chain(needs.iter().filter_map(Need::warning))
+            .collect()
+    }
+
+    /// The device whose rails are these NICs.
+    fn describe(&self, rails: &[usize]) -> Result<Device, Error> {
+        let nics = &self.choice.nics;
+        let mut seen = BTreeSet::new();
+        let distinct: Vec<_> = rails
+            .iter()
+            .filter(|&nic| seen.insert(nic))
+            .map(|&nic| &nics[nic])
             .collect();
-        let mut devices = Vec::new();
-        for nics in &rails {
-            let first = &offer.nics[nics[0]];
-            let rail = |&nic: &usize| RailInfo {
-                name: offer.nics[nic].domain(),
-                speed_mbps: offer.nics[nic].speed_mbps().unwrap_or(10_000),
-            };
-            tracing::debug!(
-                "{} at {:?}, GPU memory: {}",
-                first.domain(),
-                first.bus_id(),
-                offer.hmem
-            );
-            devices.push(Device {
-                name: first.domain(),
-                provider: offer.provider.clone(),
-                rails: nics.iter().map(rail).collect(),
-                pci_path: None,
-                guid: nics[0] as u64,
-                port: 1,
-                speed_mbps: rail(&nics[0]).speed_mbps,
-                latency_us: settings
-                    .net_latency
-                    .map_or(offer.quirks.latency_us, |us| us as u32),
-                cuda: false,
-                dmabuf: false,
-                merged: Vec::new(),
-                lifeline_ip: first
-                    .ip()
-                    .filter(|_| offer.quirks.is_tcp())
-                    .map_or_else(interfaces::lifeline_ip, Ok)?,
-            });
-        }
-        Ok(Self {
-            profile: Profile::new(offer.quirks, &offer.nics[0]),
-            nics: offer.nics,
-            devices,
-            rails,
+        let leader = distinct[0];
+        let rail = |&nic: &usize| RailInfo {
+            name: nics[nic].name.clone(),
+            speed_mbps: nics[nic].speed_mbps,
+        };
+        let lifeline_ip = self.lifeline_ip.or_else(|| leader.info.ip());
+        Ok(Device {
+            name: distinct
+                .iter()
+                .map(|nic| &*nic.name)
+                .collect::<Vec<_>>()
+                .join("+"),
+            provider: self.choice.provider.clone(),
+            rails: rails.iter().map(rail).collect(),
+            pci_path: leader.pci.as_ref().map(|pci| pci.path().to_owned()),
+            guid: leader.guid,
+            port: 1,
+            speed_mbps: distinct
+                .iter()
+                .map(|nic| nic.speed_mbps)
+                .fold(0, u32::saturating_add),
+            latency_us: self.latency_us,
+            cuda: self.gpu.is_direct(),
+            dmabuf: self.gpu.has_dmabuf(),
+            merged: Vec::new(),
+            lifeline_ip: lifeline_ip
+                .ok_or_else(|| Error::new("fi_getinfo", "an interface has no address"))?,
         })
+    }
+
+    fn traffic_class(&mut self, asked: u8) -> Option<u32> {
+        let class = self.choice.profile.quirks.traffic_class.translate(asked);
+        if class.is_none() && asked != 0 && !std::mem::replace(&mut self.warned_of_class, true) {
+            let provider = &self.choice.provider;
+            tracing::warn!("traffic class {asked} is ignored: {provider} has no way to ask for it");
+        }
+        class
     }
 }
 
@@ -75,25 +115,53 @@ impl Network for OfiNetwork {
     }
 
     fn merge(&mut self, devices: &[usize]) -> Result<usize, Error> {
-        match devices {
-            &[only] if only < self.devices.len() => Ok(only),
-            _ => Err(Error::new("makeVDevice", "these devices cannot be merged")),
+        let refuse = |why: String| Err(Error::new("makeVDevice", why));
+        let mut rails = Vec::new();
+        for (position, &device) in devices.iter().enumerate() {
+            if self
+                .devices
+                .get(device)
+                .is_none_or(|known| !known.merged.is_empty())
+            {
+                return refuse(format!("{device} is not a physical device"));
+            }
+            if devices[..position].contains(&device) {
+                return refuse(format!("device {device} is named twice"));
+            }
+            rails.extend(&self.choice.groups[device]);
         }
+        if !(1..=MAX_RAILS).contains(&rails.len()) {
+            return refuse(format!(
+                "a device has 1 to {MAX_RAILS} rails, not {}",
+                rails.len()
+            ));
+        }
+        if let Some(known) = self.choice.groups.iter().position(|known| *known == rails) {
+            return Ok(known);
+        }
+        self.devices.push(Device {
+            merged: devices.to_vec(),
+            ..self.describe(&rails)?
+        });
+        self.choice.groups.push(rails);
+        Ok(self.devices.len() - 1)
     }
 
     fn open(&mut self, device: usize, traffic_class: Option<u8>) -> Result<Box<dyn Fabric>, Error> {
-        let nics = self
-            .rails
-            .get(device)
-            .ok_or_else(|| Error::new("open", format!("there is no device {device}")))?;
-        let class =
-            traffic_class.and_then(|class| self.profile.quirks.traffic_class.translate(class));
-        let infos = nics
+        let class = traffic_class.and_then(|asked| self.traffic_class(asked));
+        let Choice {
+            groups,
+            nics,
+            profile,
+            ..
+        } = &self.choice;
+        let rails = groups.get(device);
+        let rails =
+            rails.ok_or_else(|| Error::new("fi_domain", format!("there is no device {device}")))?;
+        let infos = rails
             .iter()
-            .map(|&nic| self.nics[nic].with_traffic_class(class));
-        Ok(Box::new(OfiFabric::open(
-            infos.collect::<Result<_, _>>()?,
-            self.profile,
-        )?))
+            .map(|&nic| nics[nic].info.with_traffic_class(class));
+        let fabric = OfiFabric::open(infos.collect::<Result<_, _>>()?, *profile, self.gpu.clone())?;
+        Ok(Box::new(fabric))
     }
 }

@@ -1,60 +1,111 @@
-//! What the chosen provider can do on this host.
+//! What a provider can do on this host: its row of quirks, narrowed by asking its NICs.
 
-use fabtrace_fabric::{Address, Buffer, DmaBuf, Error};
+use fabtrace_fabric::{Address, Error};
 use libfabric_sys as sys;
 
-use crate::cuda::CuDevice;
 use crate::fabric::Rail;
-use crate::quirks::{Ordering, Quirks};
-use crate::raw::{Endpoint, Info};
+use crate::nic::Nic;
+use crate::quirks::{Medium, Ordering, Quirks};
+use crate::raw::{Endpoint, signals};
 
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Gpu;
-
-impl Gpu {
-    pub(crate) fn locate(
-        &self,
-        _: Buffer,
-        _: Option<DmaBuf>,
-    ) -> Result<(CuDevice, Option<DmaBuf>), Error> {
-        Err(Error::new(
-            "fi_mr_regattr",
-            "this device takes no GPU memory",
-        ))
-    }
-}
-
-/// A provider's row, narrowed by what its NICs report.
+/// The terms on which a provider's endpoints are opened.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Profile {
     pub(crate) quirks: &'static Quirks,
     pub(crate) immediate: bool,
     pub(crate) max_packet: usize,
-    pub(crate) passive_target: bool,
-    pub(crate) gpu: Gpu,
+    /// Whether each aligned 128 bytes of a write land in order, and once.
+    pub(crate) ordered: bool,
+    /// Whether it moves GPU memory without calling CUDA; if not, why, to follow its name.
+    pub(crate) hmem: Result<(), &'static str>,
 }
 
 impl Profile {
-    pub(crate) fn new(quirks: &'static Quirks, info: &Info) -> Self {
-        Self {
+    /// Opens an endpoint on the first of `nics` to see which options it takes. `hmem` says whether
+    /// they were offered with GPU memory.
+    pub(crate) fn probe(quirks: &'static Quirks, nics: &[Nic], hmem: bool) -> Result<Self, Error> {
+        let mut profile = Self {
             quirks,
-            immediate: quirks.immediate && info.has_immediate(),
+            immediate: quirks.immediate && nics.iter().all(|nic| nic.info.has_immediate()),
             max_packet: quirks.max_packet,
-            passive_target: quirks.passive_target,
-            gpu: Gpu,
+            ordered: false,
+            hmem: Err(
+                "offers no GPU memory: libfabric has no CUDA support, or the kernel has \
+                       neither a peer memory module nor dmabuf",
+            ),
+        };
+        if quirks.is_tcp() {
+            return Ok(profile);
         }
+        signals::preserved(|| {
+            let rail = Rail::open(nics[0].info.with_traffic_class(None)?, quirks.queue_size)?;
+            let endpoint = rail.endpoint()?;
+            if hmem {
+                profile.hmem = forbid_cuda_calls(&endpoint, quirks);
+            }
+            profile.ordered = match quirks.ordering {
+                Ordering::None => false,
+                Ordering::Driver(name) => {
+                    nics.iter().all(|nic| nic.driver().as_deref() == Some(name))
+                }
+                Ordering::EfaOption => endpoint.set_flag(IN_ORDER, true).is_ok(),
+            };
+            // Where sends have a lower limit than RMA, only the endpoint reports it.
+            if let Some(most) = endpoint
+                .option(sys::FI_OPT_MAX_MSG_SIZE)
+                .map(usize::from_ne_bytes)
+                && most < nics[0].info.max_transfer()
+            {
+                profile.max_packet = most;
+            }
+            Ok(profile)
+        })
     }
 
-    /// Opens and enables an endpoint.
+    pub(crate) fn passive_target(&self) -> bool {
+        self.quirks.passive_target && self.ordered
+    }
+
+    /// Opens and enables an endpoint that has all that the probe found.
     pub(crate) fn start(&self, rail: &Rail) -> Result<(Endpoint, Address), Error> {
         let endpoint = rail.endpoint()?;
-        if self.quirks.ordering == Ordering::EfaOption {
+        let unlike_the_first = |what| {
+            Error::new(
+                "fi_setopt",
+                format!("unlike the first NIC, this one {what}"),
+            )
+        };
+        if self.quirks.medium == Medium::Rdma {
+            // Shared memory would bypass the NIC's promises. Most providers have none to turn off.
             let _ = endpoint.set_flag(sys::FI_OPT_SHARED_MEMORY_PERMITTED, false);
         }
-        if let Some(most) = endpoint.option(sys::FI_OPT_MAX_MSG_SIZE) {
-            tracing::debug!("messages of up to {} bytes", usize::from_ne_bytes(most));
+        if self.hmem.is_ok() {
+            forbid_cuda_calls(&endpoint, self.quirks).map_err(unlike_the_first)?;
+        }
+        if self.ordered && self.quirks.ordering == Ordering::EfaOption {
+            let result = endpoint.set_flag(IN_ORDER, true);
+            result.map_err(|_| unlike_the_first("does not order its writes"))?;
         }
         let address = endpoint.enable()?;
         Ok((endpoint, address))
+    }
+}
+
+const IN_ORDER: std::ffi::c_int = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
+
+/// A CUDA call made by the provider can block behind the NCCL kernel that waits for its result.
+fn forbid_cuda_calls(endpoint: &Endpoint, quirks: &Quirks) -> Result<(), &'static str> {
+    let emulated = || {
+        quirks.may_emulate_writes && endpoint.option(sys::FI_OPT_EFA_EMULATED_WRITE) != Some([0])
+    };
+    match endpoint.set_flag(sys::FI_OPT_CUDA_API_PERMITTED, false) {
+        Ok(()) => Ok(()),
+        // A release without the option copies nothing as long as the card does the writing.
+        Err(sys::FI_ENOPROTOOPT | sys::FI_ENOSYS)
+            if quirks.medium == Medium::Rdma && !emulated() =>
+        {
+            Ok(())
+        }
+        Err(_) => Err("cannot move GPU memory without CUDA calls, which can deadlock NCCL"),
     }
 }

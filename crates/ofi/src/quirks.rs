@@ -39,6 +39,32 @@ pub(crate) enum TrafficClass {
     Dscp,
 }
 
+/// A setting of libfabric's that can be made only through the environment.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Variable {
+    pub(crate) name: &'static str,
+    pub(crate) value: &'static str,
+    /// What happens without it, if that deserves a warning.
+    pub(crate) harm: Option<&'static str>,
+}
+
+/// The plugin caches registrations itself, and ends them when it is told to.
+const NO_MR_CACHE: Variable = Variable {
+    name: "FI_MR_CACHE_MAX_COUNT",
+    value: "0",
+    harm: Some("libfabric may keep deregistered memory open to peers"),
+};
+
+/// When a socket is full, tcp reports a small transfer done while it still holds the bytes. They
+/// then leave at the next poll, which for an idle connection is the housekeeping thread's.
+const fn no_staging(name: &'static str) -> Variable {
+    Variable {
+        name,
+        value: "0",
+        harm: None,
+    }
+}
+
 /// One provider's row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Quirks {
@@ -50,12 +76,15 @@ pub(crate) struct Quirks {
     pub(crate) max_packet: usize,
     /// Completion queue entries; 0 where the provider's default is ample or the queue grows.
     pub(crate) queue_size: usize,
-    /// Whether writes land, exactly once, with no polling at the target.
+    /// Whether writes land with no polling at the target. They land only once if they are ordered.
     pub(crate) passive_target: bool,
+    /// Whether it may carry out a write in software, by sending and copying.
+    pub(crate) may_emulate_writes: bool,
     pub(crate) ordering: Ordering,
     pub(crate) traffic_class: TrafficClass,
     /// The variable that makes `fork` safe on kernels that do not copy pinned pages.
     pub(crate) fork_variable: Option<&'static str>,
+    pub(crate) variables: &'static [Variable],
     /// A typical one-way latency, in microseconds, for NCCL's choice of algorithm.
     pub(crate) latency_us: u32,
 }
@@ -67,9 +96,11 @@ const UNKNOWN: Quirks = Quirks {
     max_packet: usize::MAX,
     queue_size: 0,
     passive_target: false,
+    may_emulate_writes: false,
     ordering: Ordering::None,
     traffic_class: TrafficClass::Dscp,
     fork_variable: None,
+    variables: &[],
     latency_us: 0,
 };
 
@@ -78,8 +109,11 @@ const TCP: Quirks = Quirks {
     medium: Medium::Tcp,
     immediate: true,
     traffic_class: TrafficClass::Ignored,
+    variables: &[no_staging("FI_TCP_STAGING_SBUF_SIZE")],
     ..UNKNOWN
 };
+
+const NET_VARIABLES: &[Variable] = &[no_staging("FI_NET_STAGING_SBUF_SIZE")];
 
 /// Larger messages leave rxm's eager path.
 const RXM_BUFFER: usize = 16 << 10;
@@ -98,11 +132,13 @@ const EFA: Quirks = Quirks {
     max_packet: usize::MAX,
     // Peers' writes take entries too, and the device's queue does not grow.
     queue_size: 16 << 10,
-    // A write may be delivered twice, unless the ordering option is accepted.
+    // The first write to a peer waits for its handshake.
     passive_target: false,
+    may_emulate_writes: true,
     ordering: Ordering::EfaOption,
     traffic_class: TrafficClass::Named,
     fork_variable: Some("FI_EFA_FORK_SAFE"),
+    variables: &[NO_MR_CACHE],
     latency_us: 75,
 };
 
@@ -111,6 +147,8 @@ const TABLE: &[Quirks] = &[
     Quirks {
         name: "efa-direct",
         max_packet: 8 << 10,
+        passive_target: true,
+        may_emulate_writes: false,
         ..EFA
     },
     EFA,
@@ -120,6 +158,7 @@ const TABLE: &[Quirks] = &[
         // It reports 8 bytes of immediate data even while `fi_writedata` is switched off.
         immediate: false,
         traffic_class: TrafficClass::Named,
+        variables: &[NO_MR_CACHE],
         ..UNKNOWN
     },
     Quirks {
@@ -132,13 +171,19 @@ const TABLE: &[Quirks] = &[
         ordering: Ordering::Driver("mlx5_core"),
         traffic_class: TrafficClass::Ignored,
         fork_variable: Some("RDMAV_FORK_SAFE"),
+        variables: &[NO_MR_CACHE],
         ..UNKNOWN
     },
     TCP,
-    Quirks { name: "net", ..TCP },
+    Quirks {
+        name: "net",
+        variables: NET_VARIABLES,
+        ..TCP
+    },
     LAYERED_TCP,
     Quirks {
         name: "net;ofi_rxm",
+        variables: NET_VARIABLES,
         ..LAYERED_TCP
     },
 ];

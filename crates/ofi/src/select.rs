@@ -1,27 +1,20 @@
-//! Chooses the provider and its NICs, by what they can do.
+//! Chooses the provider, by what it can do, and arranges its NICs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fabtrace_fabric::Error;
+use fabtrace_fabric::{Error, MAX_RAILS};
 use fabtrace_sink::runtime::settings::Settings;
+use fabtrace_topology::{self as topology, Pci, Sysfs};
 
 use crate::interfaces::{self, Interface};
-use crate::quirks::Quirks;
+use crate::nic::Nic;
+use crate::profile::Profile;
+use crate::quirks::{Medium, Quirks};
 use crate::raw::{Hints, Info, Library, Version};
 use crate::variable;
 
 /// Providers that reach only this host.
 const LOCAL: &[&str] = &["shm", "sm2"];
-
-/// A provider that meets the protocol's needs, with an entry for each of its NICs.
-#[derive(Debug)]
-pub(crate) struct Offer {
-    pub(crate) provider: String,
-    pub(crate) quirks: &'static Quirks,
-    /// Whether the entries take GPU memory.
-    pub(crate) hmem: bool,
-    pub(crate) nics: Vec<Info>,
-}
 
 /// Why a provider is not the one in use.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,17 +25,69 @@ pub struct PassedOver {
     pub reason: String,
 }
 
-/// Every provider that has the capabilities, best first. `gpu` asks for GPU memory where it can be
-/// had.
-pub(crate) fn offers(library: &'static Library, gpu: bool) -> Result<Vec<Offer>, Error> {
+/// The provider to use.
+#[derive(Debug)]
+pub(crate) struct Choice {
+    pub(crate) libfabric: Version,
+    pub(crate) provider: String,
+    pub(crate) profile: Profile,
+    pub(crate) nics: Vec<Nic>,
+    pub(crate) gpus: Vec<Pci>,
+    /// For each device, the NIC of each rail.
+    pub(crate) groups: Vec<Vec<usize>>,
+}
+
+/// A provider that meets the protocol's needs, with its entries.
+#[derive(Debug)]
+struct Offer {
+    provider: String,
+    quirks: &'static Quirks,
+    /// Whether the entries take GPU memory.
+    hmem: bool,
+    entries: Vec<Info>,
+}
+
+/// Takes the best provider that works, and adds each other that made an offer to `passed_over`.
+pub(crate) fn choose(
+    library: &'static Library,
+    settings: &Settings,
+    passed_over: &mut Vec<PassedOver>,
+) -> Result<Choice, Error> {
+    let mut offers = offers(library)?.into_iter();
+    while let Some(offer) = offers.next() {
+        let (provider, quirks) = (offer.provider.clone(), offer.quirks);
+        let reason = match offer.accept(library.version, settings) {
+            Ok(choice) => {
+                passed_over.extend(offers.map(|other| other.outranked_by(&provider)));
+                return Ok(choice);
+            }
+            Err(reason) => reason,
+        };
+        if quirks.is_tcp() {
+            // What comes next would use an interface that the user did not name.
+            passed_over.extend(offers.map(|other| other.outranked_by(&provider)));
+            return Err(Error::new("choosing an interface", reason));
+        }
+        if quirks.medium == Medium::Rdma {
+            tracing::warn!("{provider} is present but cannot be used: {reason}");
+        }
+        passed_over.push(PassedOver { provider, reason });
+    }
+    let filter = variable("FI_PROVIDER").map(|filter| format!(" that FI_PROVIDER={filter} allows"));
+    let why = format!(
+        "no provider{} has a usable reliable endpoint with RMA; `fabtrace info` says why",
+        filter.unwrap_or_default()
+    );
+    Err(Error::new("choosing a provider", why))
+}
+
+/// Every provider that has the capabilities, best first.
+fn offers(library: &'static Library) -> Result<Vec<Offer>, Error> {
     let hidden = wants_hidden_net(library.version, variable("FI_PROVIDER").as_deref());
     let mut offers = BTreeMap::new();
     // Each provider is taken on the best terms that it accepts. One that is told that immediates
-    // may consume receives can choose to have them do so, hence that comes last.
+    // may consume receives can choose to have them do so, hence that is offered second.
     for (hmem, rx_cq_data) in [(true, false), (true, true), (false, false), (false, true)] {
-        if hmem && !gpu {
-            continue;
-        }
         let mut found = BTreeMap::new();
         for info in library.offers(Hints {
             hmem,
@@ -51,7 +96,7 @@ pub(crate) fn offers(library: &'static Library, gpu: bool) -> Result<Vec<Offer>,
         })? {
             let provider = info.provider();
             let (rank, quirks) = Quirks::of(&provider);
-            // rxm would copy GPU memory through sockets, with CUDA calls that can deadlock NCCL.
+            // Sockets can be fed from GPU memory only by copying it.
             if hmem && quirks.is_tcp() || hidden && !quirks.is_tcp() {
                 continue;
             }
@@ -59,12 +104,12 @@ pub(crate) fn offers(library: &'static Library, gpu: bool) -> Result<Vec<Offer>,
                 provider: provider.clone(),
                 quirks,
                 hmem,
-                nics: Vec::new(),
+                entries: Vec::new(),
             };
             found
                 .entry((rank, provider))
                 .or_insert(offer)
-                .nics
+                .entries
                 .push(info);
         }
         found.append(&mut offers);
@@ -81,71 +126,134 @@ fn wants_hidden_net(version: Version, filter: Option<&str>) -> bool {
 }
 
 impl Offer {
-    /// Keeps one entry for each NIC that may be used, or says why none may.
-    pub(crate) fn narrow(mut self, settings: &Settings) -> Result<Self, String> {
-        if LOCAL.contains(&&*self.provider) {
-            return Err("it reaches only this host".into());
+    /// The choice of this provider, or why it cannot be used.
+    fn accept(self, libfabric: Version, settings: &Settings) -> Result<Choice, String> {
+        if self.is_local() {
+            return Err(LOCAL_ONLY.into());
         }
-        self.nics = if self.quirks.is_tcp() {
-            interfaces_of(&self.provider, self.nics, settings)?
+        let (sysfs, is_tcp) = (Sysfs::host(), self.quirks.is_tcp());
+        let entries = if is_tcp {
+            allowed_interfaces(&self.provider, self.entries, settings)?
         } else {
-            // verbs lists a card again for each address, and for XRC.
-            let mut seen = BTreeSet::new();
-            self.nics
-                .retain(|nic| !nic.is_down() && !nic.domain().ends_with("-xrc"));
-            self.nics
-                .sort_by_key(|nic| (nic.domain(), nic.ip().map(|ip| ip.is_ipv6())));
-            self.nics
-                .into_iter()
-                .filter(|nic| seen.insert(nic.domain()))
-                .collect()
+            cards_that_are_up(self.entries)
         };
-        if self.nics.is_empty() {
+        let mut nics: Vec<_> = entries
+            .into_iter()
+            .map(|info| Nic::new(info, &sysfs))
+            .collect();
+        if nics.is_empty() {
             return Err("none of its links is up".into());
         }
-        Ok(self)
+        if !is_tcp {
+            // Peers pair their rails by position, and the PCI order is what alike hosts share.
+            nics.sort_by(|a, b| a.pci.cmp(&b.pci));
+        }
+        let profile = Profile::probe(self.quirks, &nics, self.hmem).map_err(|e| e.to_string())?;
+        let gpus = sysfs.gpus();
+        // Interfaces may lead to different networks, so they are joined only on request.
+        let groups = match settings.force_num_rails.or(is_tcp.then_some(1)) {
+            Some(rails) => topology::group_by_count(nics.len(), rails),
+            None => {
+                let place = |nic: &Nic| topology::Nic {
+                    pci: nic.pci.clone(),
+                    speed_mbps: nic.speed_mbps,
+                };
+                topology::group(
+                    &nics.iter().map(place).collect::<Vec<_>>(),
+                    &gpus,
+                    MAX_RAILS,
+                )
+            }
+        };
+        Ok(Choice {
+            libfabric,
+            provider: self.provider,
+            profile,
+            nics,
+            gpus,
+            groups,
+        })
+    }
+
+    fn is_local(&self) -> bool {
+        LOCAL.contains(&&*self.provider)
+    }
+
+    fn outranked_by(self, better: &str) -> PassedOver {
+        let reason = match self.quirks.medium {
+            _ if self.is_local() => LOCAL_ONLY.into(),
+            Medium::LayeredTcp => format!("rxm adds latency and memory, so {better} is preferred"),
+            Medium::Unknown => {
+                "its quirks are not known, so it is used only if FI_PROVIDER leaves no other".into()
+            }
+            Medium::Tcp | Medium::Rdma => format!("{better} is preferred"),
+        };
+        PassedOver {
+            provider: self.provider,
+            reason,
+        }
     }
 }
 
-fn interfaces_of(
+const LOCAL_ONLY: &str = "it reaches only this host";
+
+/// One entry for each card. verbs lists a card again for each address, and for XRC.
+fn cards_that_are_up(mut entries: Vec<Info>) -> Vec<Info> {
+    entries.retain(|entry| !entry.is_down() && !entry.domain().ends_with("-xrc"));
+    entries.sort_by_key(|entry| {
+        (
+            entry.domain(),
+            entry.ip().map(|ip| ip.is_ipv6()).unwrap_or(true),
+        )
+    });
+    entries.dedup_by_key(|entry| entry.domain());
+    entries
+}
+
+/// One entry for each interface that tcp is to use.
+fn allowed_interfaces(
     provider: &str,
-    nics: Vec<Info>,
+    entries: Vec<Info>,
     settings: &Settings,
 ) -> Result<Vec<Info>, String> {
-    let interface = |nic: &Info| {
+    let interface = |entry: &Info| {
         Some(Interface {
-            name: nic.domain(),
-            ip: nic.ip()?,
+            name: entry.domain(),
+            ip: entry.ip()?,
         })
     };
-    let (offered, mut nics): (Vec<_>, Vec<_>) = nics
+    let (offered, mut entries): (Vec<_>, Vec<_>) = entries
         .into_iter()
-        .filter_map(|nic| Some((interface(&nic)?, Some(nic))))
+        .filter_map(|entry| Some((interface(&entry)?, Some(entry))))
         .unzip();
     let named = interfaces::named_for(provider);
     let named = named
         .as_ref()
         .map(|(variable, list)| (*variable, list.as_str()));
     let chosen = interfaces::for_tcp(&offered, named, &settings.exclude_tcp_if)?;
-    let take = |chosen| nics[offered.iter().position(|other| other == chosen)?].take();
+    let take = |chosen| entries[offered.iter().position(|other| other == chosen)?].take();
     Ok(chosen.into_iter().filter_map(take).collect())
 }
 
-/// The providers that made no offer, apart from those that only add a layer to others.
+/// The providers other than `offered`, apart from those that only add a layer to others.
 pub(crate) fn without_offers(
     library: &'static Library,
     offered: &[&str],
 ) -> Result<Vec<PassedOver>, Error> {
-    let has = |names: &[&str], core: &str| names.iter().any(|n| n.split(';').next() == Some(core));
+    let has = |names: &[&str], core: &str| {
+        names
+            .iter()
+            .any(|name| name.split([';', '-']).next() == Some(core))
+    };
     let present = library.providers_with_devices()?;
     let present: Vec<_> = present.iter().map(String::as_str).collect();
     let filter = variable("FI_PROVIDER");
-    let cores = library
+    let names = library
         .providers()?
         .into_iter()
         .collect::<BTreeSet<_>>()
         .into_iter();
-    let cores = cores.filter(|name| !["ofi_", "off_"].iter().any(|layer| name.starts_with(layer)));
+    let cores = names.filter(|name| !["ofi_", "off_"].iter().any(|layer| name.starts_with(layer)));
     let passed_over = |provider: String| {
         let reason = match &filter {
             _ if has(&present, &provider) => "it has no reliable endpoint with RMA".into(),

@@ -20,6 +20,7 @@ use self::operations::{Operation, Operations};
 use self::port::{Lane, Port};
 pub(crate) use self::rail::Rail;
 use self::regions::Regions;
+use crate::gpu::GpuPath;
 use crate::profile::Profile;
 use crate::quirks::Medium;
 use crate::raw::{Endpoint, Info, Local, signals};
@@ -39,6 +40,7 @@ pub(crate) struct OfiFabric {
     caps: Caps,
     max_write: usize,
     profile: Profile,
+    gpu: GpuPath,
 }
 
 // SAFETY: every `Rc` and libfabric object inside is reachable only from this value, so they all
@@ -67,7 +69,7 @@ impl Span {
 
 impl OfiFabric {
     /// Opens a rail for each of `infos`, of which there are one to four.
-    pub(crate) fn open(infos: Vec<Info>, profile: Profile) -> Result<Self, Error> {
+    pub(crate) fn open(infos: Vec<Info>, profile: Profile, gpu: GpuPath) -> Result<Self, Error> {
         let least = |of: fn(&Info) -> usize| infos.iter().map(of).min().unwrap_or(0);
         let (max_posted, max_write) = (least(Info::max_posted), least(Info::max_transfer));
         let caps = Caps {
@@ -76,7 +78,7 @@ impl OfiFabric {
             max_posted,
             immediate: profile.immediate,
             port_per_peer: profile.quirks.medium == Medium::Tcp,
-            passive_target: profile.passive_target,
+            passive_target: profile.passive_target(),
         };
         let regions = Regions::new(&infos[0]);
         let open = |info| Rail::open(info, profile.quirks.queue_size);
@@ -90,6 +92,7 @@ impl OfiFabric {
             caps,
             max_write,
             profile,
+            gpu,
         };
         if !caps.port_per_peer {
             fabric.unclaimed = Some(signals::preserved(|| fabric.open_port())?);
@@ -105,12 +108,17 @@ impl OfiFabric {
         access: u64,
         dmabuf: Option<DmaBuf>,
     ) -> Result<RegionId, Error> {
-        let gpu = match buffer.location() {
-            Location::Host => None,
-            Location::Cuda => Some(self.profile.gpu.locate(buffer, dmabuf)?),
+        let port = self.ports.get(0);
+        let mut register = |gpu| {
+            self.regions
+                .register(&self.rails, port, buffer, access, gpu)
         };
-        self.regions
-            .register(&self.rails, self.ports.get(0), buffer, access, gpu)
+        match buffer.location() {
+            Location::Host => register(None),
+            Location::Cuda => self
+                .gpu
+                .register(buffer, dmabuf, |gpu, dmabuf| register(Some((gpu, dmabuf)))),
+        }
     }
 
     /// Checks a transfer and has `post` start it, with the next free context.

@@ -11,7 +11,7 @@ use slab::Slab;
 use super::Rail;
 use super::keys::Keys;
 use super::port::Port;
-use crate::cuda::CuDevice;
+use crate::gpu::cuda::CuDevice;
 use crate::raw::{Info, MemoryRegion, Registration};
 
 /// The access that the plugin's own buffers need. None of it is remote.
@@ -73,7 +73,7 @@ impl Regions {
             None if self.endpoint_bound => return Err(refuse("the endpoint is closed")),
             port => port.filter(|_| self.endpoint_bound),
         };
-        // A card that does not require local registrations would make its own for each transfer.
+        // Host memory that no peer names needs registering only where the provider says so.
         let wanted = self.needs_local || self.endpoint_bound || gpu.is_some();
         if wanted || access & sys::FI_REMOTE_WRITE != 0 {
             for (index, rail) in rails.iter().enumerate() {

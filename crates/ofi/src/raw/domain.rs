@@ -9,7 +9,7 @@ use libfabric_sys as sys;
 
 use super::object::Object;
 use super::{Endpoint, Info};
-use crate::cuda::CuDevice;
+use crate::gpu::cuda::CuDevice;
 
 /// One NIC, opened for one caller at a time.
 #[derive(Debug)]

@@ -1,0 +1,50 @@
+//! One NIC: the provider's entry for it, and what the kernel adds.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use fabtrace_topology::{Pci, Sysfs};
+
+use crate::raw::Info;
+
+/// What NCCL assumes of a link that reports no speed.
+const DEFAULT_SPEED_MBPS: u32 = 10_000;
+
+#[derive(Debug)]
+pub(crate) struct Nic {
+    pub(crate) info: Info,
+    /// As the kernel knows it.
+    pub(crate) name: String,
+    pub(crate) pci: Option<Pci>,
+    pub(crate) speed_mbps: u32,
+    pub(crate) guid: u64,
+}
+
+impl Nic {
+    pub(crate) fn new(info: Info, sysfs: &Sysfs) -> Self {
+        let domain = info.domain();
+        // efa names its domains after their endpoint type.
+        let name = domain.strip_suffix("-rdm").unwrap_or(&domain).to_owned();
+        let speed_mbps = info.speed_mbps().or_else(|| sysfs.speed_mbps(&name));
+        Self {
+            pci: info
+                .bus_id()
+                .and_then(|id| sysfs.function(&id))
+                .or_else(|| sysfs.nic(&name)),
+            speed_mbps: speed_mbps.unwrap_or(DEFAULT_SPEED_MBPS),
+            guid: sysfs
+                .node_guid(&name)
+                .unwrap_or_else(|| made_up_guid(&name)),
+            name,
+            info,
+        }
+    }
+
+    pub(crate) fn driver(&self) -> Option<String> {
+        self.pci.as_ref()?.driver()
+    }
+}
+
+/// The same in every process of this host, and different on other hosts.
+fn made_up_guid(name: &str) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((rustix::system::uname().nodename(), name))
+}
