@@ -20,7 +20,7 @@
 //! | Variable | Use |
 //! |---|---|
 //! | `TEST_LIBRARY`, `TEST_COMMAND` | another build of the library or the command |
-//! | `TEST_PROVIDER` | `FI_PROVIDER` for every child |
+//! | `TEST_ENV` | `NAME=VALUE` words for every child, such as `FI_PROVIDER=verbs` |
 //! | `TEST_SLOWDOWN` | multiplies every deadline, for emulators and valgrind |
 
 mod board;

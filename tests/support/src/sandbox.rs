@@ -64,6 +64,7 @@ impl Sandbox {
 
     /// A command with none of the caller's settings, whose traffic stays on loopback.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let extra = env::var("TEST_ENV").unwrap_or_default();
         let mut command = Command::new(program);
         for (name, _) in env::vars_os() {
             if (UNINHERITED.iter()).any(|prefix| name.to_string_lossy().starts_with(prefix)) {
@@ -72,8 +73,12 @@ impl Sandbox {
         }
         command
             .current_dir(self.path())
-            .envs([("FI_TCP_IFACE", "lo"), ("FI_NET_IFACE", "lo")])
-            .envs(env::var_os("TEST_PROVIDER").map(|provider| ("FI_PROVIDER", provider)))
+            .envs(fabtrace_driver::workers::LOOPBACK)
+            .envs(
+                extra
+                    .split_whitespace()
+                    .filter_map(|word| word.split_once('=')),
+            )
             .env("FABTRACE_DIR", self.dir())
             .env("FABTRACE_RUN_DIR", self.run_dir());
         command
