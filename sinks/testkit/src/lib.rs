@@ -13,7 +13,8 @@ use fabtrace_sink::runtime::settings::Loaded;
 use fabtrace_sink::{Event, FieldType, Kind};
 
 pub use allocations::Counting;
-pub use tools::{Printed, c_library, example_sinks, files, own_process, repository, run};
+pub use support::repository;
+pub use tools::{c_library, example_sinks, own_process, run};
 pub use warnings::Warnings;
 
 /// A process with these settings and no others.

@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use tempfile::TempDir;
+use support::Sandbox;
 
-use crate::{c_library, files};
+use crate::c_library;
 
 /// A library for `NVTX_INJECTION64_PATH`.
 #[derive(Debug)]
-pub struct Recorder(TempDir);
+pub struct Recorder(Sandbox);
 
 /// One range or mark.
 #[derive(Debug, Clone)]
@@ -35,9 +35,10 @@ pub struct Timeline {
 impl Recorder {
     /// Builds the library.
     pub fn build() -> Self {
-        let this = Self(tempfile::tempdir().unwrap());
+        let this = Self(Sandbox::new());
+        fs::create_dir(this.0.dir()).unwrap();
         let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/nvtx_recorder.c");
-        let out = format!("-DOUT={:?}", this.0.path());
+        let out = format!("-DOUT={:?}", this.0.dir());
         c_library(&source, &this.library(), &[&out]);
         this
     }
@@ -51,7 +52,7 @@ impl Recorder {
     /// before that was destroyed, and each domain must have been destroyed.
     pub fn timeline(&self) -> Timeline {
         let mut timeline = Timeline::default();
-        for path in files(self.0.path(), "nvtx") {
+        for path in self.0.files("nvtx") {
             timeline.read(&fs::read_to_string(path).unwrap());
         }
         timeline

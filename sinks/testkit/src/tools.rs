@@ -1,36 +1,15 @@
 //! Runs compilers and other programs.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::{env, fs, thread};
+use std::process::Command;
+use std::{env, thread};
 
-/// What a program wrote.
-#[derive(Debug)]
-pub struct Printed {
-    /// Its standard output.
-    pub stdout: String,
-    /// Its standard error.
-    pub stderr: String,
-}
-
-/// The root of the repository.
-pub fn repository() -> &'static Path {
-    let here = Path::new(env!("CARGO_MANIFEST_DIR"));
-    here.ancestors().nth(2).expect("this is sinks/testkit")
-}
+use support::{Child, Finished, repository};
 
 /// Runs `command`, which must exist and succeed.
 #[track_caller]
-pub fn run(command: &mut Command) -> Printed {
-    let output = match command.stdin(Stdio::null()).output() {
-        Ok(output) => output,
-        Err(error) => panic!("cannot run {command:?}: {error}; `make test` installs the tools"),
-    };
-    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
-    let status = output.status;
-    assert!(status.success(), "{command:?}: {status}\n{stdout}{stderr}");
-    Printed { stdout, stderr }
+pub fn run(command: &mut Command) -> Finished {
+    Child::run(command).success()
 }
 
 /// Builds the C file `source` into `library`, with the sink header on the include path.
@@ -54,15 +33,6 @@ pub fn example_sinks(dir: &Path) -> [PathBuf; 2] {
         .args(["--", "-Dwarnings"])
         .current_dir(examples.join("rust-sink")));
     [in_c, target.join("debug/libtotals.so")]
-}
-
-/// The files in `dir` that have this extension.
-pub fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
-    let paths = fs::read_dir(dir)
-        .unwrap()
-        .map(|entry| entry.unwrap().path());
-    let wanted = |path: &PathBuf| path.extension().is_some_and(|own| own == extension);
-    paths.filter(wanted).collect()
 }
 
 /// Lets a test have a process of its own, for the libraries that read the environment once.
