@@ -1,1 +1,27 @@
 //! The wire protocol, with no I/O of its own.
+//!
+//! An [`Engine`] runs the protocol for one device, over a [`Fabric`](fabtrace_fabric::Fabric) and
+//! [`Lifelines`](fabtrace_fabric::Lifelines) that it is given. It keeps one *link* to each peer
+//! engine, which holds the credits and batches the frames of all *connections* between the two.
+//! `docs/protocol.md` describes the protocol, and `docs/architecture.md` follows a message through
+//! this crate.
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod conn;
+mod engine;
+mod error;
+mod link;
+mod names;
+mod pool;
+mod regions;
+mod slab;
+mod stripe;
+mod transfer;
+pub mod wire;
+
+pub use config::{Config, Identity, MAX_CONNECTIONS, MAX_GROUP, MAX_MESSAGE, MAX_RECVS, MAX_SENDS};
+pub use engine::{Engine, Finished, Label, Post, Request};
+pub use error::{Error, Failure};
+pub use slab::Key;

@@ -1,0 +1,139 @@
+//! What an engine keeps about one end of a connection.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use fabtrace_sink::event::Direction;
+
+use crate::names::{Msg, Names};
+use crate::wire::{Advert, Close};
+use crate::{Error, Failure, Key};
+
+/// The state of a sending end.
+#[derive(Debug, Default)]
+pub(crate) struct Sender {
+    /// Sends with no advert yet, and adverts with no send yet. Both are oldest first.
+    pub(crate) waiting: VecDeque<(Msg, Key)>,
+    pub(crate) adverts: VecDeque<(Msg, Advert)>,
+    /// How many messages in a row went eagerly.
+    pub(crate) streak: u32,
+}
+
+/// An eager message that came before its receive.
+#[derive(Debug)]
+pub(crate) struct Stashed {
+    /// The held packet, and the payload's place in it.
+    pub(crate) held: Key,
+    pub(crate) range: Range<usize>,
+}
+
+/// The state of a receiving end.
+#[derive(Debug, Default)]
+pub(crate) struct Receiver {
+    /// Buffers whose message has not fully arrived, and messages with no buffer yet.
+    pub(crate) expecting: VecDeque<(Msg, Key)>,
+    pub(crate) stash: VecDeque<(Msg, Stashed)>,
+    /// The size of the last buffer that an eager message filled.
+    pub(crate) eager_capacity: usize,
+    /// Buffers that the peer may write, including those of failed receives.
+    pub(crate) exposed: u32,
+    pub(crate) flushes: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Conn {
+    /// The id in events, which both ends share.
+    pub(crate) id: u64,
+    pub(crate) direction: Direction,
+    pub(crate) link: Key,
+    /// The connection as the peer names it, once the peer has answered.
+    pub(crate) remote: Option<u64>,
+    pub(crate) names: Names,
+    pub(crate) tx: Sender,
+    pub(crate) rx: Receiver,
+    /// Hushing messages sent or received, and how many of them a `Want` has overruled.
+    pub(crate) hushes: u64,
+    pub(crate) overruled: u64,
+    /// Eager messages, immediates and notices sent or received: what a `Close` counts.
+    pub(crate) carried: u64,
+
+    /// Sends or receive requests that `test` has not reported yet.
+    pub(crate) requests: u32,
+    /// Sends, receive buffers and flushes that have not ended.
+    pub(crate) unfinished: u32,
+    /// RDMA operations on its memory that are queued or posted.
+    pub(crate) work: u32,
+    pub(crate) registrations: u32,
+    /// The request whose stall was reported.
+    pub(crate) stalled: Option<Key>,
+
+    pub(crate) failure: Option<Arc<Failure>>,
+    /// The two sizes, if a send too large for its receive was the failure.
+    pub(crate) oversize: (u32, u32),
+    /// Whether its owner has closed it. It then lives on until the peer agrees.
+    pub(crate) closed: bool,
+    pub(crate) close_sent: bool,
+    pub(crate) peer_close: Option<Close>,
+}
+
+impl Conn {
+    pub(crate) fn new(id: u64, direction: Direction, link: Key, first_ordinal: u64) -> Self {
+        Self {
+            id,
+            direction,
+            link,
+            remote: None,
+            names: Names::new(first_ordinal),
+            tx: Sender::default(),
+            rx: Receiver::default(),
+            hushes: 0,
+            overruled: 0,
+            carried: 0,
+            requests: 0,
+            unfinished: 0,
+            work: 0,
+            registrations: 0,
+            stalled: None,
+            failure: None,
+            oversize: (0, 0),
+            closed: false,
+            close_sent: false,
+            peer_close: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.failure
+            .as_ref()
+            .map_or(Ok(()), |failure| Err(Error::Failed(Arc::clone(failure))))
+    }
+
+    /// Whether the receiver may be holding adverts back.
+    pub(crate) fn is_hushed(&self) -> bool {
+        self.hushes > self.overruled
+    }
+
+    /// Whether the peer has closed, and all that it sent has arrived.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.peer_close
+            .is_some_and(|close| self.direction == Direction::Send || self.carried >= close.sent)
+    }
+
+    /// Whether either end has begun to close.
+    #[inline]
+    pub(crate) fn is_ending(&self) -> bool {
+        self.closed || self.failure.is_some() || self.peer_close.is_some()
+    }
+}
+
+/// Removes the entry for `msg`, which is nearly always the first.
+#[inline]
+pub(crate) fn take<T>(queue: &mut VecDeque<(Msg, T)>, msg: Msg) -> Option<T> {
+    let entry = match queue.iter().position(|&(queued, _)| queued == msg)? {
+        0 => queue.pop_front(),
+        index => queue.remove(index),
+    };
+    entry.map(|(_, value)| value)
+}

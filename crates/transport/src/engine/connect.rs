@@ -1,0 +1,190 @@
+//! Listening, connecting and accepting.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use fabtrace_sink::event::{ConnOpen, Direction, Fault};
+
+use super::Engine;
+use crate::conn::Conn;
+use crate::error::Cause;
+use crate::wire::{Frame, Handle, Open, Opened};
+use crate::{Error, Key, MAX_CONNECTIONS};
+
+/// Connection ids fit a double, so that they pass through JSON whole.
+const ID_MASK: u64 = (1 << f64::MANTISSA_DIGITS) - 1;
+
+/// Connections that are ready for `accept`.
+#[derive(Debug, Default)]
+pub(super) struct Listener(VecDeque<Key>);
+
+impl Engine {
+    /// Starts to listen. Any number of peers may connect with the handle.
+    pub fn listen(&mut self) -> Result<(Key, Handle), Error> {
+        if self.listeners.len() >= MAX_CONNECTIONS {
+            return Err(Error::invalid(format_args!(
+                "there are {MAX_CONNECTIONS} listeners already"
+            )));
+        }
+        let key = self.listeners.insert(Listener::default());
+        let handle = Handle {
+            address: self.lifelines.address(),
+            engine: self.id(),
+            listener: key.bits(),
+            rails: self.caps.rails,
+            identity: self.config.identity,
+        };
+        Ok((key, handle))
+    }
+
+    /// Stops listening, and closes the connections that were not accepted.
+    pub fn close_listener(&mut self, listener: Key) -> Result<(), Error> {
+        let Listener(ready) = self
+            .listeners
+            .remove(listener)
+            .ok_or_else(|| Error::stale("listener"))?;
+        ready.into_iter().try_for_each(|conn| self.close(conn))
+    }
+
+    /// The receiving end of a connection, if a peer has made one.
+    pub fn accept(&mut self, listener: Key) -> Result<Option<Key>, Error> {
+        if self
+            .listeners
+            .get(listener)
+            .ok_or_else(|| Error::stale("listener"))?
+            .0
+            .is_empty()
+        {
+            self.poll_lines();
+            self.poll();
+        }
+        let Some(&key) = self.listeners[listener].0.front() else {
+            return Ok(None);
+        };
+        // The caller may go quiet once it has the connection, so the peer's answer must be out.
+        let link = &self.links[self.conns[key].link];
+        if link.is_up() && (link.draft.is_some() || !link.backlog.is_empty()) {
+            self.poll();
+            return Ok(None);
+        }
+        Ok(self.listeners[listener].0.pop_front())
+    }
+
+    /// The sending end of a connection, once the listener has answered. Call it again with the
+    /// same handle until then.
+    pub fn connect(&mut self, handle: &Handle) -> Result<Option<Key>, Error> {
+        let name = (handle.engine, handle.listener);
+        let key = match self.dialling.get(&name) {
+            Some(&(key, _)) => key,
+            None => self.dial(handle)?,
+        };
+        self.poll_lines();
+        self.poll();
+        let conn = &self.conns[key];
+        if conn.remote.is_none() && conn.failure.is_none() {
+            return Ok(None);
+        }
+        self.dialling.remove(&name);
+        match conn.check() {
+            Ok(()) => Ok(Some(key)),
+            Err(error) => self.close(key).and(Err(error)),
+        }
+    }
+
+    /// Whether a connect with this handle is pending here.
+    pub fn is_dialling(&self, handle: &Handle) -> bool {
+        self.dialling
+            .contains_key(&(handle.engine, handle.listener))
+    }
+
+    fn dial(&mut self, handle: &Handle) -> Result<Key, Error> {
+        if self.conns.len() >= MAX_CONNECTIONS {
+            return Err(Error::invalid(format_args!(
+                "there are {MAX_CONNECTIONS} connections already"
+            )));
+        }
+        let link = self.link_to(handle)?;
+        self.next_id = self.next_id.wrapping_add(1);
+        let id = self.next_id & ID_MASK;
+        let key = self.new_conn(id, Direction::Send, link);
+        self.dialling
+            .insert((handle.engine, handle.listener), (key, self.now));
+        self.queue(
+            link,
+            Frame::Open(Open {
+                listener: handle.listener,
+                id,
+                sender: key.bits(),
+            }),
+            None,
+        );
+        Ok(key)
+    }
+
+    fn new_conn(&mut self, id: u64, direction: Direction, link: Key) -> Key {
+        self.links[link].conns += 1;
+        self.conns
+            .insert(Conn::new(id, direction, link, self.config.first_ordinal))
+    }
+
+    pub(super) fn on_open(&mut self, link: Key, open: Open) {
+        let listener = Key::from_bits(open.listener);
+        let mut answer = Opened {
+            conn: open.sender,
+            receiver: 0,
+            accepted: 0,
+        };
+        if self.listeners.get(listener).is_some() && self.conns.len() < MAX_CONNECTIONS {
+            let key = self.new_conn(open.id, Direction::Recv, link);
+            self.listeners[listener].0.push_back(key);
+            self.establish(key, open.sender);
+            (answer.receiver, answer.accepted) = (key.bits(), 1);
+        }
+        self.queue(link, Frame::Opened(answer), None);
+    }
+
+    pub(super) fn on_opened(&mut self, key: Key, opened: Opened) -> Result<(), Cause> {
+        if self.conns[key].remote.is_some() {
+            return Err(Cause::protocol("it answered one connection twice"));
+        }
+        if opened.accepted == 0 {
+            let detail =
+                "the handle is stale: its listener is closed, or takes no more connections";
+            self.fail(key, &Cause::new(Fault::PeerClosed, detail));
+        } else {
+            self.establish(key, opened.receiver);
+            self.settle(key);
+        }
+        Ok(())
+    }
+
+    fn establish(&mut self, key: Key, remote: u64) {
+        let conn = &mut self.conns[key];
+        conn.remote = Some(remote);
+        let link = &self.links[conn.link];
+        let event = ConnOpen {
+            conn: conn.id,
+            direction: conn.direction,
+            dev: self.config.identity.dev,
+            rails: link.rails,
+            peer_process: link.identity.process,
+            peer_pid: link.identity.pid,
+            peer_rank: link.identity.rank,
+            peer_dev: link.identity.dev,
+            peer_host: link.identity.host,
+        };
+        self.events.retain(key.bits(), event);
+    }
+
+    /// Logs each connect that has been pending for too long, once.
+    pub(super) fn report_slow_connects(&mut self) {
+        for (key, since) in self.dialling.values_mut() {
+            let (age, conn) = (self.now.saturating_sub(*since), &self.conns[*key]);
+            if age >= self.config.stall_after && conn.remote.is_none() && conn.failure.is_none() {
+                let peer = self.links[conn.link].identity;
+                tracing::warn!("stall: a connect to {peer} has had no answer for {age:.1?}");
+                *since = Duration::MAX;
+            }
+        }
+    }
+}

@@ -1,0 +1,317 @@
+//! Polling the fabric, and routing what it reports.
+
+use std::fmt;
+
+use fabtrace_fabric::{Completion, Error as FabricError, Packet};
+use fabtrace_sink::Kind;
+use fabtrace_sink::event::Direction::{self, Recv, Send};
+use fabtrace_sink::event::PollGap;
+
+use super::{Engine, Held, Op, Then};
+use crate::Key;
+use crate::conn::Stashed;
+use crate::error::Cause;
+use crate::link::Rider;
+use crate::wire::{Frame, Header, Immediate};
+
+/// The shortest time between polls that counts as the caller being away.
+const POLL_GAP_NS: u64 = 1_000_000;
+
+impl Engine {
+    /// Advances every connection. Returns whether anything completed.
+    #[inline]
+    pub fn poll(&mut self) -> bool {
+        self.events.advance();
+        if !self.listed.is_empty() {
+            self.post_listed();
+        }
+        self.fabric.poll(&mut self.completions);
+        self.events.advance();
+        if self.completions.is_empty() {
+            return false;
+        }
+        self.drain_completions();
+        self.post_listed();
+        true
+    }
+
+    /// Polls for a caller that has requests open, and notes if it has been away.
+    #[inline]
+    pub(super) fn poll_watched(&mut self) {
+        if !self.events.wants(Kind::PollGap) {
+            self.polled_ns = 0;
+            self.poll();
+            return;
+        }
+        self.events.advance();
+        let duration_ns = self.events.now_ns().saturating_sub(self.polled_ns);
+        if self.polled_ns != 0 && duration_ns > POLL_GAP_NS {
+            let dev = self.dev();
+            self.events.emit(|| PollGap { dev, duration_ns });
+        }
+        self.poll();
+        self.polled_ns = self.events.now_ns();
+    }
+
+    pub(super) fn drain_completions(&mut self) {
+        let mut completions = std::mem::take(&mut self.completions);
+        for completion in completions.drain(..) {
+            match completion {
+                Completion::Done {
+                    token,
+                    packet,
+                    result,
+                } => self.on_done(Key::from_bits(token), packet, result),
+                Completion::Landed { rail, immediate } => {
+                    self.on_landed(rail, Immediate::decode(immediate))
+                }
+                Completion::Stray(error) => {
+                    tracing::debug!("the provider reported an error: {error}")
+                }
+            }
+        }
+        self.completions = completions;
+    }
+
+    #[inline]
+    fn on_done(
+        &mut self,
+        op: Key,
+        mut packet: Option<Packet>,
+        result: Result<usize, Box<FabricError>>,
+    ) {
+        match self.ops.remove(op) {
+            Some(Op::Recv { port, rail }) => {
+                if let Some(packet) = packet.take() {
+                    self.on_received(port, rail, packet, result);
+                }
+            }
+            Some(Op::Packet { link, rail, riders }) => {
+                self.links[link].packets_out -= 1;
+                if self.succeeded(link, rail, result) {
+                    for &rider in &riders {
+                        match rider {
+                            Rider::Eager { send } | Rider::Notice { send } => {
+                                self.advance_send(send)
+                            }
+                            Rider::Advert { recv } => self.on_advert_left(recv),
+                        }
+                    }
+                }
+                self.pool.put_riders(riders);
+            }
+            Some(Op::Work {
+                link,
+                rail,
+                conn,
+                then,
+            }) => {
+                self.links[link].watch.rails[usize::from(rail)].pending -= 1;
+                self.conns[conn].work -= 1;
+                if self.succeeded(link, rail, result) {
+                    match then {
+                        Then::Written { send, notice } => self.on_written(send, rail, notice),
+                        Then::Placed { recv } => self.on_placed(recv),
+                        Then::Flushed { flush } => self.on_flushed(flush),
+                    }
+                }
+                self.settle(conn);
+            }
+            None => self.warn_stray(format_args!("the provider completed an operation twice")),
+        }
+        if let Some(packet) = packet {
+            self.pool.put(packet);
+        }
+    }
+
+    /// A failed operation may have carried anyone's frames and credits, so it costs the link.
+    #[inline]
+    fn succeeded(&mut self, link: Key, rail: u8, result: Result<usize, Box<FabricError>>) -> bool {
+        self.links[link].watch.rails[usize::from(rail)].completed += 1;
+        result
+            .map_err(|error| self.give_up_link(link, Cause::fabric(&error, rail)))
+            .is_ok()
+    }
+
+    #[inline]
+    fn on_received(
+        &mut self,
+        port: Key,
+        rail: u8,
+        packet: Packet,
+        result: Result<usize, Box<FabricError>>,
+    ) {
+        let header = match result {
+            Ok(len) => {
+                Header::parse(&packet[..len.min(packet.len())]).map(|(header, _)| (header, len))
+            }
+            Err(error) => return self.discard(port, rail, packet, &Cause::fabric(&error, rail)),
+        };
+        let (key, len) = match header {
+            Ok((header, len)) => (Key::from_bits(header.link), len.min(packet.len())),
+            Err(malformed) => return self.discard(port, rail, packet, &Cause::protocol(malformed)),
+        };
+        let Some(link) = self
+            .links
+            .get_mut(key)
+            .filter(|link| link.port == port && link.inbox_rail == rail)
+        else {
+            return self.discard(
+                port,
+                rail,
+                packet,
+                &Cause::protocol("a packet names no link"),
+            );
+        };
+        link.note_arrival(rail, self.now);
+        if link.is_dead() {
+            self.recycle(port, rail, packet);
+        } else if link.peer.is_some() {
+            self.read_packet(key, packet, len);
+        } else {
+            link.early.push((packet, len));
+        }
+    }
+
+    /// Drops a receive that cannot be read. If the port has one peer, that peer has lost a packet.
+    /// On a shared port, the sender's probes find that out.
+    #[cold]
+    fn discard(&mut self, port: Key, rail: u8, packet: Packet, cause: &Cause) {
+        self.recycle(port, rail, packet);
+        for key in self.links.select(|link| link.port == port && link.is_up()) {
+            if self.caps.port_per_peer {
+                self.give_up_link(key, cause.clone());
+            } else {
+                self.warn_stray(format_args!("dropped a packet: {}", cause.detail));
+                self.list(key);
+            }
+        }
+    }
+
+    /// Takes a packet out of its port's stock. The link that is listed next posts another.
+    #[inline]
+    pub(super) fn recycle(&mut self, port: Key, rail: u8, packet: Packet) {
+        if let Some(port) = self.ports.get_mut(port) {
+            port.stock[usize::from(rail)] -= 1;
+        }
+        self.pool.put(packet);
+    }
+
+    pub(super) fn read_packet(&mut self, key: Key, packet: Packet, len: usize) {
+        // The hold of this function keeps the packet while its frames come and go from stashes.
+        let held = self.held.insert(Held {
+            link: key,
+            packet: None,
+            users: 1,
+        });
+        let outcome = self.read_frames(key, held, &packet[..len]);
+        self.held[held].packet = Some(packet);
+        if let Err(cause) = outcome {
+            self.give_up_link(key, cause);
+        }
+        self.unhold(held);
+        self.list(key);
+    }
+
+    #[inline]
+    pub(super) fn unhold(&mut self, key: Key) {
+        let held = &mut self.held[key];
+        held.users -= 1;
+        if held.users > 0 {
+            return;
+        }
+        if let Some(Held {
+            link: link_key,
+            packet: Some(packet),
+            ..
+        }) = self.held.remove(key)
+        {
+            let link = &mut self.links[link_key];
+            link.credits.release();
+            let (port, rail) = (link.port, link.inbox_rail);
+            self.recycle(port, rail, packet);
+            self.list(link_key);
+        }
+    }
+
+    fn read_frames(&mut self, link: Key, held: Key, packet: &[u8]) -> Result<(), Cause> {
+        let (header, mut frames) = Header::parse(packet).map_err(Cause::protocol)?;
+        self.links[link]
+            .credits
+            .received(header.credits)
+            .map_err(Cause::protocol)?;
+        while !frames.is_empty() {
+            let (frame, payload) = Frame::parse(&mut frames).map_err(Cause::protocol)?;
+            match frame {
+                Frame::Open(open) => self.on_open(link, open),
+                Frame::Notice(notice) => self.on_notice(link, notice)?,
+                Frame::Eager(eager) => {
+                    let Some(conn) = self.addressee(link, eager.conn, Some(Recv))? else {
+                        continue;
+                    };
+                    if self.on_eager(conn, eager, payload) {
+                        let end = packet.len() - frames.len();
+                        let stashed = Stashed {
+                            held,
+                            range: end - payload.len()..end,
+                        };
+                        self.conns[conn].rx.stash.push_back((eager.msg, stashed));
+                        self.held[held].users += 1;
+                    }
+                    self.settle(conn);
+                }
+                Frame::Advert(advert) => {
+                    let Some(conn) = self.addressee(link, advert.conn, Some(Send))? else {
+                        continue;
+                    };
+                    self.on_advert(conn, &advert)?;
+                }
+                Frame::Want(want) => {
+                    let Some(conn) = self.addressee(link, want.conn, Some(Recv))? else {
+                        continue;
+                    };
+                    self.on_want(conn, want);
+                }
+                Frame::Opened(opened) => {
+                    let Some(conn) = self.addressee(link, opened.conn, Some(Send))? else {
+                        continue;
+                    };
+                    self.on_opened(conn, opened)?;
+                }
+                Frame::Close(close) => {
+                    let Some(conn) = self.addressee(link, close.conn, None)? else {
+                        continue;
+                    };
+                    self.on_close(conn, close);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The connection that a frame names. It may be gone, since frames overtake each other.
+    #[inline]
+    fn addressee(
+        &self,
+        link: Key,
+        conn: u64,
+        direction: Option<Direction>,
+    ) -> Result<Option<Key>, Cause> {
+        let key = Key::from_bits(conn);
+        match self.conns.get(key) {
+            None => Ok(None),
+            Some(conn) if conn.link == link && direction.is_none_or(|is| is == conn.direction) => {
+                Ok(Some(key))
+            }
+            Some(_) => Err(Cause::protocol("a frame names the wrong connection")),
+        }
+    }
+
+    /// Logs the first oddity that fails no connection. Later ones would only flood the log.
+    #[cold]
+    pub(super) fn warn_stray(&mut self, what: fmt::Arguments<'_>) {
+        if !std::mem::replace(&mut self.warned_stray, true) {
+            tracing::warn!("device {}: {what}", self.dev());
+        }
+    }
+}

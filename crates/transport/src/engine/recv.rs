@@ -1,0 +1,416 @@
+//! The receiving end: posted buffers, their adverts, and the messages that fill them.
+
+use arrayvec::ArrayVec;
+use fabtrace_fabric::Location;
+use fabtrace_sink::event::{
+    CtrlWriteComplete, CtrlWriteStart, Direction, EagerRecv, Outcome, Path, RecvComplete,
+    RecvSegmentComplete, RecvStart,
+};
+
+use super::{Engine, Finished, Label, Post, Request};
+use crate::conn::{Stashed, take};
+use crate::error::Cause;
+use crate::link::Rider;
+use crate::transfer::{Advertised, Half, Lent, Recv, Status, Transfer};
+use crate::wire::{Advert, Eager, Frame, Immediate, Notice, Want};
+use crate::{Error, Key, MAX_GROUP, MAX_MESSAGE, MAX_RECVS};
+
+/// A buffer's index in its slab is its landing, which has 16 bits.
+const MAX_LANDINGS: usize = 1 << u16::BITS;
+
+impl Engine {
+    /// Posts a group of buffers as one request, or returns `None` if too many are open. `label` is
+    /// called with each buffer's index, the connection's id and its message's number.
+    ///
+    /// With `optional`, the caller watches the buffer itself, so the request may finish before the
+    /// data has landed. It then reports a size of 0.
+    pub fn recv(
+        &mut self,
+        key: Key,
+        posts: &[Post],
+        optional: bool,
+        mut label: impl FnMut(usize, u64, u64) -> Label,
+    ) -> Result<Option<Request>, Error> {
+        let conn = self.own_conn(key, Direction::Recv)?;
+        conn.check()?;
+        if !(1..=MAX_GROUP).contains(&posts.len()) {
+            let count = posts.len();
+            return Err(Error::invalid(format_args!(
+                "a receive takes 1 to {MAX_GROUP} buffers, not {count}"
+            )));
+        }
+        if conn.requests as usize >= MAX_RECVS || self.recvs.len() + posts.len() > MAX_LANDINGS {
+            self.poll_watched();
+            return Ok(None);
+        }
+        let link = conn.link;
+        let mut buffers = ArrayVec::<Lent, MAX_GROUP>::new();
+        for post in posts {
+            buffers.push(self.lend(key, post)?);
+        }
+        let conn = &mut self.conns[key];
+        if posts.len() > 1 {
+            // Numbering must not fail halfway through a group.
+            posts
+                .iter()
+                .try_for_each(|post| conn.names.admit(post.tag))?;
+        }
+        // An eager message needs this side to poll, so only a peer that sends none will do.
+        let silent = optional
+            && posts.len() == 1
+            && self.caps.passive_target
+            && self.links[link]
+                .peer
+                .as_ref()
+                .is_some_and(|peer| !peer.eager);
+
+        self.events.advance();
+        let mut group: Option<(Key, Key)> = None;
+        for (index, (post, &lent)) in posts.iter().zip(&buffers).enumerate() {
+            let conn = &mut self.conns[key];
+            let msg = conn.names.next(post.tag)?;
+            let (conn_id, label) = (conn.id, label(index, conn.id, msg));
+            conn.unfinished += 1;
+            self.events.emit(|| RecvStart {
+                conn: conn_id,
+                msg,
+                op: label.op,
+                bytes: post.len as u64,
+            });
+            let transfer = Transfer::new(key, conn_id, msg, label, lent, self.now);
+            let recv = self.recvs.insert(Recv::new(transfer, index == 0, silent));
+            if let Some((_, last)) = group {
+                self.recvs[last].next = Some(recv);
+            }
+            group = Some((group.map_or(recv, |(first, _)| first), recv));
+            self.expect(recv);
+        }
+        self.conns[key].requests += 1;
+        if self.conns[key].is_drained() || self.links[link].is_dead() {
+            self.fail_if_starved(key);
+        }
+        self.post_unless_batching(link);
+        Ok(group.map(|(first, _)| Request::Recv(first)))
+    }
+
+    /// Fills a new buffer from the stash, or else makes it ready for its message.
+    #[inline]
+    fn expect(&mut self, key: Key) {
+        let Transfer {
+            conn, msg, lent, ..
+        } = self.recvs[key].transfer;
+        let conn = &mut self.conns[conn];
+        if conn.failure.is_some() {
+            // An earlier buffer of this group was too small for its message.
+            return self.finish_recv(key, Outcome::Failed);
+        }
+        if let Some(Stashed { held, range }) = take(&mut conn.rx.stash, msg) {
+            let packet = self.held[held]
+                .packet
+                .take()
+                .expect("no packet is being read");
+            self.fill(key, &packet[range]);
+            self.held[held].packet = Some(packet);
+            return self.unhold(held);
+        }
+        conn.rx.expecting.push_back((msg, key));
+        let capacity = lent.buffer.len();
+        let expects_eager = conn.is_hushed()
+            && lent.buffer.location() == Location::Host
+            && (capacity == conn.rx.eager_capacity
+                || self.eager_max.is_some_and(|max| capacity <= max));
+        if !expects_eager && conn.peer_close.is_none() {
+            self.advertise(key);
+        }
+    }
+
+    fn advertise(&mut self, key: Key) {
+        let recv = &mut self.recvs[key];
+        let (Transfer { msg, lent, .. }, conn) =
+            (recv.transfer, &mut self.conns[recv.transfer.conn]);
+        let (link_key, link) = (conn.link, &self.links[conn.link]);
+        let (Some(remote), Advertised::No, true) = (conn.remote, recv.advertised, link.is_up())
+        else {
+            return;
+        };
+        let mut targets = [[0; 2]; _];
+        if let Some((_, region)) = lent.source {
+            for (rail, target) in (0..link.rails).zip(&mut targets) {
+                let remote = self.fabric.remote(region, rail, lent.buffer.address());
+                *target = [remote.address, remote.key];
+            }
+        }
+        let flag = |flag: u8, set: bool| if set { flag } else { 0 };
+        let advert = Advert {
+            conn: remote,
+            msg,
+            capacity: lent.buffer.len().min(MAX_MESSAGE) as u32,
+            landing: key.index() as u16,
+            flags: flag(Advert::GPU, lent.buffer.location() == Location::Cuda)
+                | flag(Advert::SILENT, recv.silent),
+            targets,
+        };
+        recv.advertised = Advertised::Leaving;
+        conn.rx.exposed += 1;
+        let ((conn, msg, op), dev) = (recv.transfer.names(), self.config.identity.dev);
+        let bytes = lent.buffer.len() as u64;
+        self.events.emit(|| CtrlWriteStart {
+            conn,
+            msg,
+            op,
+            dev,
+            rail: link.home_rail(),
+            bytes,
+        });
+        self.queue(
+            link_key,
+            Frame::Advert(advert),
+            Some(Rider::Advert { recv: key }),
+        );
+    }
+
+    pub(super) fn on_advert_left(&mut self, key: Key) {
+        let Some(recv) = self.recvs.get(key).filter(|recv| recv.transfer.is_open()) else {
+            return;
+        };
+        if recv.silent {
+            self.arrive(key, Path::Write);
+            self.finish_recv(key, Outcome::Ok);
+        } else {
+            self.end_advert(key, Outcome::Ok);
+        }
+    }
+
+    #[inline]
+    fn end_advert(&mut self, key: Key, outcome: Outcome) {
+        let (dev, recv) = (self.dev(), &mut self.recvs[key]);
+        if recv.advertised == Advertised::Leaving {
+            recv.advertised = Advertised::Left;
+            let (conn, msg, op) = recv.transfer.names();
+            let rail = || self.links[self.conns[recv.transfer.conn].link].home_rail();
+            self.events.emit(|| CtrlWriteComplete {
+                conn,
+                msg,
+                op,
+                dev,
+                rail: rail(),
+                outcome,
+            });
+        }
+    }
+
+    pub(super) fn on_want(&mut self, key: Key, want: Want) {
+        let conn = &mut self.conns[key];
+        conn.overruled = conn.overruled.max(want.hushes);
+        for index in 0..conn.rx.expecting.len() {
+            self.advertise(self.conns[key].rx.expecting[index].1);
+        }
+    }
+
+    /// Takes an eager message. Returns whether it has no buffer yet, and must be stashed.
+    #[inline]
+    pub(super) fn on_eager(&mut self, key: Key, eager: Eager, payload: &[u8]) -> bool {
+        let (conn, msg) = (&mut self.conns[key], eager.msg);
+        conn.carried += 1;
+        if conn.closed || conn.failure.is_some() {
+            return false;
+        }
+        conn.hushes += u64::from(eager.hush != 0);
+        let recv = conn
+            .rx
+            .expecting
+            .iter()
+            .find(|&&(expected, _)| expected == msg)
+            .map(|&(_, recv)| recv);
+        self.events.emit(|| EagerRecv {
+            conn: conn.id,
+            msg,
+            op: recv.map_or(0, |recv| self.recvs[recv].transfer.label.op),
+            dev: self.config.identity.dev,
+            rail: self.links[conn.link].inbox_rail,
+            bytes: payload.len() as u64,
+        });
+        let Some(recv) = recv else { return true };
+        self.arrive(recv, Path::Eager);
+        self.fill(recv, payload);
+        false
+    }
+
+    /// Notes that the peer is done with an expecting buffer.
+    #[inline]
+    fn arrive(&mut self, key: Key, path: Path) {
+        let recv = &mut self.recvs[key];
+        let rx = &mut self.conns[recv.transfer.conn].rx;
+        recv.transfer.path = path;
+        take(&mut rx.expecting, recv.transfer.msg);
+        rx.exposed -= u32::from(recv.advertised != Advertised::No);
+    }
+
+    #[inline]
+    fn fill(&mut self, key: Key, payload: &[u8]) {
+        let recv = &mut self.recvs[key];
+        let Transfer {
+            conn,
+            lent: Lent { buffer, .. },
+            ..
+        } = recv.transfer;
+        (recv.transfer.path, recv.size) = (Path::Eager, payload.len());
+        if payload.len() > buffer.len() {
+            return self.fail_oversize(conn, payload.len(), buffer.len());
+        }
+        self.conns[conn].rx.eager_capacity = buffer.len();
+        if buffer.location() == Location::Host || payload.is_empty() {
+            buffer.write(payload);
+            self.finish_recv(key, Outcome::Ok);
+        } else {
+            self.place(key, payload);
+        }
+    }
+
+    /// The buffer that a landing names, and its connection, if it is waiting for a write.
+    fn landing(&self, landing: u16) -> Option<(Key, Key)> {
+        let key = self.recvs.key_at(landing.into())?;
+        let Recv {
+            transfer,
+            advertised,
+            silent,
+            ..
+        } = &self.recvs[key];
+        let awaited = *advertised != Advertised::No && !silent && transfer.path == Path::Unknown;
+        awaited.then_some((key, transfer.conn))
+    }
+
+    pub(super) fn on_landed(&mut self, rail: u8, immediate: Immediate) {
+        let Some((key, conn)) = self.landing(immediate.landing) else {
+            return self.warn_stray(format_args!("a write on rail {rail} names no open receive"));
+        };
+        let link = self.conns[conn].link;
+        self.links[link].note_arrival(rail, self.now);
+        let whole = immediate
+            .len
+            .map(|len| (rail, len))
+            .ok_or(Half::Landed { rail });
+        if let Err(cause) = self.land(key, immediate.segments, whole) {
+            self.give_up_link(link, cause);
+        }
+    }
+
+    pub(super) fn on_notice(&mut self, link: Key, notice: Notice) -> Result<(), Cause> {
+        let Notice {
+            landing,
+            segments,
+            rail,
+            len,
+            landed,
+        } = notice;
+        let Some((key, _)) = self
+            .landing(landing)
+            .filter(|&(_, conn)| self.conns[conn].link == link)
+        else {
+            return Err(Cause::protocol("a notice names no open receive"));
+        };
+        self.land(
+            key,
+            segments,
+            if landed == 0 {
+                Err(Half::Stated { len })
+            } else {
+                Ok((rail, len))
+            },
+        )
+    }
+
+    /// Takes a segment's rail and length, or one half of them.
+    fn land(
+        &mut self,
+        key: Key,
+        segments: u8,
+        whole: Result<(u8, u32), Half>,
+    ) -> Result<(), Cause> {
+        let conn = self.recvs[key].transfer.conn;
+        self.conns[conn].carried += 1;
+        let recv = &mut self.recvs[key];
+        let whole = match whole {
+            _ if !recv.transfer.is_open() => None,
+            Ok(whole) => Some(whole),
+            Err(half) => recv.join(half)?,
+        };
+        if let Some((rail, len)) = whole {
+            let rails = self.links[self.conns[conn].link].rails;
+            recv.size += len as usize;
+            recv.segments += 1;
+            if rail >= rails || !(recv.segments..=rails).contains(&segments) {
+                return Err(Cause::protocol("a segment's rail or count is out of range"));
+            }
+            if recv.size > recv.transfer.lent.buffer.len().min(MAX_MESSAGE) {
+                return Err(Cause::protocol(
+                    "its segments add up to more than their buffer",
+                ));
+            }
+            if len > 0 {
+                let ((conn, msg, op), dev) = (recv.transfer.names(), self.config.identity.dev);
+                self.events.emit(|| RecvSegmentComplete {
+                    conn,
+                    msg,
+                    op,
+                    dev,
+                    rail,
+                    bytes: len.into(),
+                });
+            }
+            if recv.segments == segments {
+                self.arrive(key, Path::Write);
+                self.finish_recv(key, Outcome::Ok);
+            }
+        }
+        self.settle(conn);
+        Ok(())
+    }
+
+    /// Ends an open receive buffer, and first whatever its events have begun.
+    #[inline]
+    pub(super) fn finish_recv(&mut self, key: Key, outcome: Outcome) {
+        self.end_advert(key, outcome);
+        let Recv { transfer, size, .. } = &mut self.recvs[key];
+        let succeeded = outcome == Outcome::Ok;
+        transfer.status = if succeeded {
+            Status::Done
+        } else {
+            Status::Failed
+        };
+        self.conns[transfer.conn].unfinished -= 1;
+        let ((conn, msg, op), path) = (transfer.names(), transfer.path);
+        let bytes = if succeeded { *size as u64 } else { 0 };
+        self.events.emit(|| RecvComplete {
+            conn,
+            msg,
+            op,
+            bytes,
+            path,
+            outcome,
+        });
+    }
+
+    /// The connection of a group, and the status of its first buffer that is not done.
+    #[inline]
+    pub(super) fn group_status(&self, key: Key) -> Option<(Key, Status)> {
+        let mut recv = self.recvs.get(key).filter(|recv| recv.leads)?;
+        while let (Status::Done, Some(next)) = (recv.transfer.status, recv.next) {
+            recv = &self.recvs[next];
+        }
+        Some((recv.transfer.conn, recv.transfer.status))
+    }
+
+    #[inline]
+    pub(super) fn report_recv(&mut self, key: Key, out: &mut ArrayVec<Finished, MAX_GROUP>) {
+        self.conns[self.recvs[key].transfer.conn].requests -= 1;
+        let mut next = Some(key);
+        while let Some(recv) = next.and_then(|key| self.recvs.remove(key)) {
+            out.push(Finished {
+                size: recv.size,
+                cookie: recv.transfer.label.cookie,
+            });
+            next = recv.next;
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Tells a dead rail from a slow or stopped peer.
+//!
+//! While anything is unconfirmed, a link asks over its lifeline what has arrived. Only a running
+//! peer answers, and it polls its fabric first. So time counts against a rail only while answers
+//! keep coming and show that the rail moved nothing.
+
+use std::time::Duration;
+
+use fabtrace_fabric::MAX_RAILS;
+
+const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct RailCounts {
+    /// Our packets and immediates that were posted, and the peer's that have arrived.
+    pub(crate) sent: u64,
+    pub(crate) arrived: u64,
+    /// Our RDMA operations that are queued or posted, and all our operations that have ended.
+    pub(crate) pending: u32,
+    pub(crate) completed: u64,
+    /// Whether a packet is refused or incomplete.
+    pub(crate) unsent: bool,
+    /// How much of `sent` the peer has confirmed.
+    confirmed: u64,
+    /// `completed` at the last report.
+    completed_before: u64,
+    stuck_for: Duration,
+}
+
+impl RailCounts {
+    fn is_behind(&self) -> bool {
+        self.pending > 0 || self.unsent || self.confirmed < self.sent
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Watch {
+    pub(crate) rails: [RailCounts; MAX_RAILS],
+    /// One probe is out at a time, so they cannot pile up at a stopped peer.
+    awaiting_report: bool,
+    last_report: Duration,
+    hurried: bool,
+}
+
+impl Watch {
+    /// Whether to send a probe now. If so, it counts as sent.
+    pub(crate) fn probe(&mut self, now: Duration, timeout: Duration) -> bool {
+        let due = !self.awaiting_report
+            && (std::mem::take(&mut self.hurried) || now >= self.last_report + interval(timeout))
+            && self.rails.iter().any(RailCounts::is_behind);
+        self.awaiting_report |= due;
+        due
+    }
+
+    /// Whether the peer has confirmed all that was posted. If not, the next probe is due at once.
+    pub(crate) fn confirm(&mut self) -> bool {
+        self.hurried = self.rails.iter().any(|rail| rail.confirmed < rail.sent);
+        !self.hurried
+    }
+
+    /// Takes the peer's report, and returns a rail that is dead.
+    pub(crate) fn report(
+        &mut self,
+        arrived: [u64; MAX_RAILS],
+        now: Duration,
+        timeout: Duration,
+    ) -> Option<u8> {
+        // A long silence means that one of the two was stopped, and proves nothing.
+        let watched = now
+            .saturating_sub(self.last_report)
+            .min(2 * interval(timeout));
+        (self.awaiting_report, self.last_report) = (false, now);
+        for (rail, arrived) in self.rails.iter_mut().zip(arrived) {
+            let moved = arrived != rail.confirmed || rail.completed != rail.completed_before;
+            (rail.confirmed, rail.completed_before) = (arrived, rail.completed);
+            let stuck = rail.is_behind() && !moved;
+            rail.stuck_for = if stuck {
+                rail.stuck_for + watched
+            } else {
+                Duration::ZERO
+            };
+        }
+        self.rails
+            .iter()
+            .position(|rail| rail.stuck_for >= timeout)
+            .map(|rail| rail as u8)
+    }
+}
+
+fn interval(timeout: Duration) -> Duration {
+    (timeout / 8).min(MAX_PROBE_INTERVAL)
+}

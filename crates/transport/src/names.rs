@@ -1,0 +1,107 @@
+//! Message numbers, which both ends of a connection work out alone.
+//!
+//! NCCL matches first in, first out, and a tag selects a buffer within the oldest grouped receive
+//! that still has one. That pairs the n-th send of a tag with the n-th buffer of that tag. So a
+//! message is named by its tag and ordinal, and matching is equality, in any order of arrival.
+
+use rustc_hash::FxHashMap;
+
+use crate::Error;
+
+const ORDINAL_BITS: u32 = 40;
+const ORDINAL_MASK: u64 = (1 << ORDINAL_BITS) - 1;
+
+/// A message's number on its connection: the low 24 bits of its tag, then its ordinal.
+pub(crate) type Msg = u64;
+
+#[derive(Debug)]
+struct Lane {
+    tag: i32,
+    next: u64,
+}
+
+/// Counts the messages of each tag at one end of a connection.
+#[derive(Debug)]
+pub(crate) struct Names {
+    lanes: FxHashMap<u32, Lane>,
+    first: u64,
+}
+
+impl Names {
+    pub(crate) fn new(first_ordinal: u64) -> Self {
+        Self {
+            lanes: FxHashMap::default(),
+            first: first_ordinal,
+        }
+    }
+
+    /// Makes sure that `tag` can be told from the connection's others.
+    #[inline]
+    pub(crate) fn admit(&mut self, tag: i32) -> Result<(), Error> {
+        self.lane(tag).map(drop)
+    }
+
+    /// The number of the next message with this tag.
+    #[inline]
+    pub(crate) fn next(&mut self, tag: i32) -> Result<Msg, Error> {
+        let lane = self.lane(tag)?;
+        let ordinal = lane.next & ORDINAL_MASK;
+        lane.next += 1;
+        Ok((tag as u64) << ORDINAL_BITS | ordinal)
+    }
+
+    /// Whether [`Names::next`] has given this number.
+    pub(crate) fn is_used(&self, msg: Msg) -> bool {
+        self.lanes
+            .get(&((msg >> ORDINAL_BITS) as u32))
+            .is_some_and(|lane| {
+                let behind = lane.next.wrapping_sub(msg) & ORDINAL_MASK;
+                (1..ORDINAL_MASK / 2).contains(&behind)
+            })
+    }
+
+    #[inline]
+    fn lane(&mut self, tag: i32) -> Result<&mut Lane, Error> {
+        let low_bits = ((tag as u64) << ORDINAL_BITS >> ORDINAL_BITS) as u32;
+        let lane = self.lanes.entry(low_bits).or_insert(Lane {
+            tag,
+            next: self.first,
+        });
+        if lane.tag != tag {
+            return Err(Error::invalid(format_args!(
+                "tags {} and {tag} on one connection do not differ in their low 24 bits",
+                lane.tag
+            )));
+        }
+        Ok(lane)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_count_per_tag_and_survive_the_wrap() {
+        let mut names = Names::new(ORDINAL_MASK);
+        assert_eq!(names.next(3), Ok(3 << 40 | ORDINAL_MASK));
+        assert!(!names.is_used(3 << 40));
+        assert_eq!(names.next(3), Ok(3 << 40));
+        assert_eq!(names.next(-1), Ok(u64::MAX));
+        assert!(names.is_used(3 << 40 | ORDINAL_MASK) && names.is_used(3 << 40));
+        assert!(!names.is_used(3 << 40 | 1) && !names.is_used(4 << 40));
+    }
+
+    #[test]
+    fn tags_that_would_share_numbers_are_refused() {
+        let mut names = Names::new(0);
+        assert_eq!(names.admit(5), Ok(()));
+        assert!(
+            names
+                .admit(5 + (1 << 24))
+                .unwrap_err()
+                .to_string()
+                .contains("low 24 bits")
+        );
+    }
+}

@@ -1,0 +1,64 @@
+//! Spare packets.
+
+use fabtrace_fabric::{Error, Fabric, Packet};
+
+use crate::link::{Draft, Rider};
+use crate::wire::Header;
+
+/// How many packets are registered at a time.
+const CHUNK: usize = 64;
+
+/// Grows to the most packets ever in use at once, which credits and request limits bound.
+#[derive(Debug)]
+pub(crate) struct Pool {
+    size: usize,
+    packets: Vec<Packet>,
+    riders: Vec<Vec<Rider>>,
+}
+
+impl Pool {
+    pub(crate) fn new(size: usize) -> Self {
+        Self {
+            size,
+            packets: Vec::new(),
+            riders: Vec::new(),
+        }
+    }
+
+    pub(crate) fn packet_size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self, fabric: &mut dyn Fabric) -> Result<Packet, Error> {
+        if self.packets.is_empty() {
+            self.packets.extend(fabric.packets(CHUNK, self.size)?);
+        }
+        self.packets
+            .pop()
+            .ok_or_else(|| Error::new("packets", "the fabric gave none"))
+    }
+
+    #[inline]
+    pub(crate) fn put(&mut self, packet: Packet) {
+        self.packets.push(packet);
+    }
+
+    /// An outgoing packet with room kept for its header.
+    #[inline]
+    pub(crate) fn draft(&mut self, fabric: &mut dyn Fabric) -> Result<Draft, Error> {
+        let (packet, riders) = (self.take(fabric)?, self.riders.pop().unwrap_or_default());
+        Ok(Draft {
+            packet,
+            len: Header::SIZE,
+            riders,
+        })
+    }
+
+    /// Keeps a list's allocation for the next draft.
+    #[inline]
+    pub(crate) fn put_riders(&mut self, mut riders: Vec<Rider>) {
+        riders.clear();
+        self.riders.push(riders);
+    }
+}

@@ -1,0 +1,207 @@
+//! Packets on the fabric: a [`Header`], then frames. A frame is a kind byte and its fields.
+
+use fabtrace_fabric::MAX_RAILS;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{Malformed, VERSION, check_version};
+
+const CUT_SHORT: Malformed = Malformed::Damaged("a packet ends in mid-field");
+
+/// The start of every packet.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Header {
+    /// The wire version.
+    pub version: u16,
+    /// How many of the addressee's packets have a buffer posted for them again.
+    pub credits: u16,
+    /// The link, as the addressee names it.
+    pub link: u64,
+}
+
+/// Asks a listener for a connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Open {
+    /// The listener, from its handle.
+    pub listener: u64,
+    /// The id that both ends put in their events.
+    pub id: u64,
+    /// The connection, as its sender names it.
+    pub sender: u64,
+}
+
+/// Answers an [`Open`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Opened {
+    /// The connection, as the addressee names it.
+    pub conn: u64,
+    /// The connection, as its receiver names it.
+    pub receiver: u64,
+    /// 0 if the listener is closed or full.
+    pub accepted: u8,
+}
+
+/// The control message: says where one message may be written.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Advert {
+    /// The connection, as the addressee names it.
+    pub conn: u64,
+    /// The message.
+    pub msg: u64,
+    /// The size of the buffer.
+    pub capacity: u32,
+    /// The receiver's short name for the buffer.
+    pub landing: u16,
+    /// [`Advert::GPU`] and [`Advert::SILENT`].
+    pub flags: u8,
+    /// The buffer's address and key on each rail.
+    pub targets: [[u64; 2]; MAX_RAILS],
+}
+
+/// A whole small message. Its payload follows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Eager {
+    /// The connection, as the addressee names it.
+    pub conn: u64,
+    /// The message.
+    pub msg: u64,
+    /// The size of the payload.
+    pub len: u32,
+    /// Not 0 if the sender expects to go on eagerly, and will send a [`Want`] when it cannot.
+    pub hush: u8,
+}
+
+/// Asks for the adverts that were held back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Want {
+    /// The connection, as the addressee names it.
+    pub conn: u64,
+    /// How many hushing messages were sent before it, which it overrules even if they are late.
+    pub hushes: u64,
+}
+
+/// Says about a segment what its immediate could not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Notice {
+    /// The buffer, from its advert.
+    pub landing: u16,
+    /// How many segments the message has.
+    pub segments: u8,
+    /// The segment's rail.
+    pub rail: u8,
+    /// The segment's length.
+    pub len: u32,
+    /// Not 0 if the segment has landed and had no immediate; 0 if this only states a length.
+    pub landed: u8,
+}
+
+/// The last frame of one end of a connection, though not always the last to arrive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Close {
+    /// The connection, as the addressee names it.
+    pub conn: u64,
+    /// How many eager messages, immediates and notices a sender has sent in all.
+    pub sent: u64,
+    /// Not 0 if that end failed or was given up with work open.
+    pub failed: u8,
+    /// If it failed because a send was too large, that send's size; otherwise 0.
+    pub size: u32,
+    /// The size of that send's receive.
+    pub capacity: u32,
+}
+
+impl Header {
+    /// The size of a header.
+    pub const SIZE: usize = size_of::<Self>();
+
+    /// Writes a header to the start of `packet`.
+    #[inline]
+    pub fn write(packet: &mut [u8], link: u64, credits: u16) {
+        packet[..Self::SIZE].copy_from_slice(
+            Self {
+                version: VERSION,
+                credits,
+                link,
+            }
+            .as_bytes(),
+        );
+    }
+
+    /// Splits a packet into its header and its frames.
+    #[inline]
+    pub fn parse(packet: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        let (header, frames) = Self::read_from_prefix(packet).map_err(|_| CUT_SHORT)?;
+        check_version(header.version)?;
+        Ok((header, frames))
+    }
+}
+
+impl Advert {
+    /// The buffer is GPU memory, so a write is quicker than an eager message.
+    pub const GPU: u8 = 1;
+    /// The receive has already completed, and wants to hear nothing of the write.
+    pub const SILENT: u8 = 2;
+}
+
+impl Eager {
+    /// What a packet needs besides the payload of one eager message.
+    pub const OVERHEAD: usize = Header::SIZE + 1 + size_of::<Self>();
+}
+
+macro_rules! frames {
+    ($($kind:literal $name:ident,)+) => {
+        /// One frame, without the payload that follows an [`Eager`].
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Frame {
+            $(#[doc = concat!("See [`", stringify!($name), "`].")] $name($name),)+
+        }
+
+        impl Frame {
+            /// Writes the frame to the start of `room` and returns its size, if it fits.
+            #[inline]
+            pub fn write(&self, room: &mut [u8]) -> Option<usize> {
+                let (kind, rest) = room.split_first_mut()?;
+                match self {$(
+                    Self::$name(fields) => {
+                        fields.write_to_prefix(rest).ok()?;
+                        *kind = $kind;
+                        Some(1 + size_of::<$name>())
+                    }
+                )+}
+            }
+
+            /// Takes the next frame and its payload off the front of `bytes`.
+            #[inline]
+            pub fn parse<'a>(bytes: &mut &'a [u8]) -> Result<(Self, &'a [u8]), Malformed> {
+                let (frame, rest) = match bytes.split_first().ok_or(CUT_SHORT)? {
+                    $(($kind, rest) => {
+                        let (fields, rest) = $name::read_from_prefix(rest).map_err(|_| CUT_SHORT)?;
+                        (Self::$name(fields), rest)
+                    })+
+                    _ => return Err(Malformed::Damaged("a frame is of no known kind")),
+                };
+                let len = if let Self::Eager(eager) = frame { eager.len as usize } else { 0 };
+                let (payload, rest) = rest.split_at_checked(len).ok_or(CUT_SHORT)?;
+                *bytes = rest;
+                Ok((frame, payload))
+            }
+        }
+    };
+}
+
+frames! {
+    1 Open,
+    2 Opened,
+    3 Advert,
+    4 Eager,
+    5 Want,
+    6 Notice,
+    7 Close,
+}
