@@ -107,6 +107,9 @@ settings! {
     /// Folder for live recorder files and control sockets, private to the user. `auto` is
     /// `/dev/shm/fabtrace-UID`.
     Sink "RUN_DIR" run_dir: Option<PathBuf> = "auto", parse::unless(&["auto"], parse::path);
+    /// Marks the records of one launch on one host. `fabtrace run` sets it, to tell its own ranks
+    /// from others.
+    Sink "RUN_ID" run_id: String = "none", parse::text;
     /// How long a request may stay open before it is reported as a stall. A stall fails nothing.
     Sink "STALL_AFTER" stall_after: Duration = "30s", parse::duration(Duration::from_millis(100));
     /// Size of each process's recorder file.

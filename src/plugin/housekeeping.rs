@@ -1,0 +1,63 @@
+//! The thread that keeps time, and what happens at exit.
+
+use std::panic::catch_unwind;
+use std::sync::OnceLock;
+use std::thread;
+use std::time::Duration;
+
+use fabtrace_sink::runtime::{self, fork};
+use rustix::thread::{Pid, gettid};
+
+use super::{lanes, session};
+
+const PERIOD: Duration = Duration::from_millis(25);
+/// The most that fabtrace delays an exit.
+const EXIT_LIMIT: Duration = Duration::from_secs(8);
+
+static EXITING_THREAD: OnceLock<Pid> = OnceLock::new();
+
+/// Starts the thread, which lasts as long as the process. Call it once.
+pub(super) fn start() {
+    let started = runtime::spawn("fabtrace-tick", || {
+        while !runtime::exiting() {
+            thread::sleep(PERIOD);
+            // A panic costs the engine that it came from, which the next round drops.
+            let _ = catch_unwind(lanes::tick_all);
+            let _ = catch_unwind(session::tick);
+        }
+    });
+    if let Err(error) = started {
+        tracing::warn!(
+            "cannot start a thread, so dead peers and stalls will go unnoticed: {error}"
+        );
+    }
+}
+
+/// Has the plugin wind down when the process exits. Handlers run newest first, so each library
+/// that must outlast the plugin is followed by a call of this.
+pub(super) fn run_at_exit() {
+    // SAFETY: the handler does not unwind, and the library is never unloaded.
+    unsafe { libc::atexit(at_exit) };
+}
+
+pub(super) fn is_exiting_thread() -> bool {
+    EXITING_THREAD.get() == Some(&gettid())
+}
+
+extern "C" fn at_exit() {
+    if fork::in_child() || EXITING_THREAD.set(gettid()).is_err() {
+        return;
+    }
+    runtime::begin_exit();
+    // `exit` may have been called from a signal handler, on a thread that holds one of our locks.
+    // So another thread does the work, and this one waits for only so long.
+    let (done, wait) = std::sync::mpsc::channel::<()>();
+    let winding_down = runtime::spawn("fabtrace-exit", move || {
+        let _ = catch_unwind(lanes::exit);
+        let _ = catch_unwind(session::exit);
+        drop(done);
+    });
+    if winding_down.is_ok() {
+        let _ = catch_unwind(move || wait.recv_timeout(EXIT_LIMIT));
+    }
+}

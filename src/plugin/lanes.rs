@@ -1,0 +1,266 @@
+//! The table of engines, and who may use each when.
+//!
+//! Each thread that makes connections gets an engine per device. NCCL makes a communicator's
+//! connections on one thread and drives them on another, so communicators share no lock.
+//!
+//! The housekeeping thread never competes for a busy engine: it raises a flag, and the next caller
+//! runs the tick. It takes an engine itself only when the flag is still up a round later.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fabtrace_sink::runtime::lock;
+use fabtrace_transport::Engine;
+use rustix::thread::{Pid, gettid};
+
+use super::{Client, Error, devices};
+
+pub(super) const MAX_LANES: usize = 4096;
+/// How long an unused engine is kept for its thread's next connection.
+const KEEP_UNUSED: Duration = Duration::from_secs(2);
+/// How long `finalize` and exit wait for peers to confirm that they need nothing more.
+const FAREWELL: Duration = Duration::from_secs(1);
+/// How long calls are held back once the process is exiting. It normally ends long before, and
+/// they are never heard from; if it is waiting for one of them, an error lets it go on.
+const EXIT_HOLD: Duration = Duration::from_secs(2);
+pub(super) const NAP: Duration = Duration::from_micros(200);
+
+/// An engine and what the plugin keeps beside it.
+#[derive(Debug)]
+pub(crate) struct Lane {
+    pub(crate) engine: Engine,
+    pub(crate) client: Client,
+    /// When an abort last waited in vain for a peer.
+    pub(super) gave_up: Option<Instant>,
+    unused_since: Option<Instant>,
+}
+
+#[repr(align(128))]
+struct Slot {
+    lane: Mutex<Option<Box<Lane>>>,
+    tick_due: AtomicBool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Owner {
+    thread: Pid,
+    device: usize,
+    client: Client,
+}
+
+static SLOTS: [Slot; MAX_LANES] = [const {
+    Slot {
+        lane: Mutex::new(None),
+        tick_due: AtomicBool::new(false),
+    }
+}; MAX_LANES];
+/// Whose next connection goes to each slot. Lock this before any slot.
+static OWNERS: Mutex<Vec<Tenancy>> = Mutex::new(Vec::new());
+/// The length of `OWNERS`, for those who must not wait for it.
+static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
+static EXITED: OnceLock<Instant> = OnceLock::new();
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Tenancy {
+    Free,
+    Owned(Owner),
+    /// The engine takes no new connections, and goes when its last one does.
+    Retired,
+}
+
+/// A locked lane.
+#[derive(Debug)]
+pub(crate) struct Entered(MutexGuard<'static, Option<Box<Lane>>>);
+
+impl Deref for Entered {
+    type Target = Lane;
+
+    #[inline]
+    fn deref(&self) -> &Lane {
+        self.0.as_ref().expect("only a slot with a lane is entered")
+    }
+}
+
+impl DerefMut for Entered {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Lane {
+        self.0.as_mut().expect("only a slot with a lane is entered")
+    }
+}
+
+fn now() -> Duration {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed()
+}
+
+fn used_slots() -> impl Iterator<Item = (usize, &'static Slot)> {
+    SLOTS[..SLOTS_USED.load(Relaxed)].iter().enumerate()
+}
+
+impl Slot {
+    /// The lane, unless it is busy. One that panicked is dropped, which closes its endpoints, and
+    /// its slot stays poisoned so that its handles keep failing.
+    fn try_enter(&'static self) -> Option<Entered> {
+        match self.lane.try_lock() {
+            Ok(guard) => guard.is_some().then(|| Entered(guard)),
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner().take().and(None),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+}
+
+#[inline]
+pub(super) fn enter(index: usize) -> Result<Entered, Error> {
+    let slot = &SLOTS[index];
+    let guard = slot.lane.lock().map_err(|poisoned| {
+        poisoned.into_inner().take();
+        Error::Panicked
+    })?;
+    if guard.is_none() {
+        drop(guard);
+        return Err(vacant());
+    }
+    let mut lane = Entered(guard);
+    if slot.tick_due.load(Relaxed) {
+        slot.tick_due.store(false, Relaxed);
+        lane.engine.tick(now(), false);
+    }
+    Ok(lane)
+}
+
+pub(super) fn has_exited() -> bool {
+    EXITED.get().is_some()
+}
+
+#[cold]
+fn vacant() -> Error {
+    let Some(exited) = EXITED.get() else {
+        return Error::invalid("the handle is not open: it has ended, or it never existed");
+    };
+    if !super::housekeeping::is_exiting_thread() {
+        thread::sleep(EXIT_HOLD.saturating_sub(exited.elapsed()));
+    }
+    Error::Exiting
+}
+
+/// Enters this thread's lane for a device, which is made if there is none.
+pub(super) fn enter_own(client: Client, device: usize) -> Result<(usize, Entered), Error> {
+    let tenancy = Tenancy::Owned(Owner {
+        thread: gettid(),
+        device,
+        client,
+    });
+    let mut owners = lock(&OWNERS);
+    if has_exited() {
+        drop(owners);
+        return Err(vacant());
+    }
+    if let Some(index) = owners.iter().position(|owner| *owner == tenancy) {
+        match enter(index) {
+            Ok(mut lane) if !lane.engine.is_retired() => {
+                lane.unused_since = None;
+                return Ok((index, lane));
+            }
+            _ => owners[index] = Tenancy::Retired,
+        }
+    }
+    let index = owners
+        .iter()
+        .position(|owner| *owner == Tenancy::Free)
+        .unwrap_or(owners.len());
+    if index == MAX_LANES {
+        return Err(Error::invalid(format_args!(
+            "more than {MAX_LANES} threads and devices have connections"
+        )));
+    }
+    let mut engine = devices::open(device, client.traffic_class)?;
+    engine.tick(now(), false);
+    if index == owners.len() {
+        owners.push(Tenancy::Free);
+        SLOTS_USED.store(owners.len(), Relaxed);
+    }
+    owners[index] = tenancy;
+    let mut guard = lock(&SLOTS[index].lane);
+    *guard = Some(Box::new(Lane {
+        engine,
+        client,
+        gave_up: None,
+        unused_since: None,
+    }));
+    Ok((index, Entered(guard)))
+}
+
+/// One round of housekeeping.
+pub(super) fn tick_all() {
+    for (index, slot) in used_slots() {
+        if !slot.tick_due.swap(true, Relaxed) {
+            continue;
+        }
+        let Some(mut lane) = slot.try_enter() else {
+            continue;
+        };
+        lane.engine.tick(now(), true);
+        if !lane.engine.is_finished() {
+            lane.unused_since = None;
+        } else if lane.unused_since.get_or_insert_with(Instant::now).elapsed() >= KEEP_UNUSED
+            // Out of the usual order, so it must not wait.
+            && let Ok(mut owners) = OWNERS.try_lock()
+        {
+            *lane.0 = None;
+            owners[index] = Tenancy::Free;
+        }
+    }
+}
+
+/// Closes all that is open, and drops each engine once its peers agree. One whose peer is slow to
+/// answer is left to housekeeping.
+pub(super) fn close_all() {
+    let mut owners = lock(&OWNERS);
+    if has_exited() {
+        return;
+    }
+    for (index, _) in used_slots() {
+        if let Ok(mut lane) = enter(index) {
+            lane.engine.close_all();
+        }
+    }
+    tick_until(|index, lane| {
+        let finished = lane.engine.is_finished();
+        if finished {
+            (*lane.0, owners[index]) = (None, Tenancy::Free);
+        }
+        finished
+    });
+}
+
+/// Lets what was sent arrive, and then stops all use of libfabric, whose own destructor is about
+/// to run. The engines are not dropped, since other threads may still hold their requests.
+pub(super) fn exit() {
+    tick_until(|_, lane| lane.engine.confirm_delivery());
+    EXITED.get_or_init(Instant::now);
+    drop(lock(&OWNERS));
+    for (_, slot) in used_slots() {
+        std::mem::forget(lock(&slot.lane).take());
+    }
+}
+
+/// Ticks the lanes until `settled` has held for each, or for [`FAREWELL`].
+fn tick_until(mut settled: impl FnMut(usize, &mut Entered) -> bool) {
+    let deadline = Instant::now() + FAREWELL;
+    let mut unsettled: Vec<_> = used_slots().map(|(index, _)| index).collect();
+    loop {
+        unsettled.retain(|&index| {
+            enter(index).is_ok_and(|mut lane| {
+                lane.engine.tick(now(), true);
+                !settled(index, &mut lane)
+            })
+        });
+        if unsettled.is_empty() || Instant::now() >= deadline {
+            return;
+        }
+        thread::sleep(NAP);
+    }
+}

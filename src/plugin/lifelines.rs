@@ -1,0 +1,235 @@
+//! Lifelines as non-blocking TCP sockets, which the kernel keeps alive and times out.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Read};
+use std::mem::MaybeUninit;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use fabtrace_fabric::{Lifelines, Line, LineEvent, Loss};
+use fabtrace_sink::runtime::fork::Private;
+use rustix::event::{Timespec, epoll};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+const LISTENER: Line = Line(0);
+/// How many sockets, and how many bytes of each, one poll takes. It keeps a poll short.
+const BATCH: usize = 256;
+const READ_SIZE: usize = 2048;
+/// More unsent bytes than the protocol ever has: the peer is asking without listening.
+const MAX_UNSENT: usize = 16 << 10;
+
+#[derive(Debug)]
+struct Stream {
+    socket: Private<Socket>,
+    unsent: Vec<u8>,
+}
+
+#[derive(Debug)]
+pub(super) struct TcpLifelines {
+    epoll: Private<OwnedFd>,
+    listener: Private<Socket>,
+    address: SocketAddr,
+    timeout: Duration,
+    streams: HashMap<Line, Stream>,
+    last_line: u64,
+    /// Losses that were found outside a poll.
+    lost: Vec<LineEvent>,
+    accept_failed: bool,
+}
+
+impl TcpLifelines {
+    /// Listens on a free port of `ip`. A stream is lost after `timeout` without an acknowledgement.
+    pub(super) fn bind(ip: IpAddr, timeout: Duration) -> io::Result<Self> {
+        let any_port = SocketAddr::new(ip, 0);
+        let listener = Private::new(Socket::new(
+            Domain::for_address(any_port),
+            Type::STREAM.nonblocking(),
+            None,
+        )?);
+        listener.bind(&any_port.into())?;
+        listener.listen(i32::MAX)?;
+        let address = listener
+            .local_addr()?
+            .as_socket()
+            .ok_or(ErrorKind::AddrNotAvailable)?;
+        let epoll = Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        epoll::add(
+            &*epoll,
+            &*listener,
+            epoll::EventData::new_u64(LISTENER.0),
+            epoll::EventFlags::IN,
+        )?;
+        let streams = HashMap::new();
+        Ok(Self {
+            epoll,
+            listener,
+            address,
+            timeout,
+            streams,
+            last_line: 0,
+            lost: Vec::new(),
+            accept_failed: false,
+        })
+    }
+
+    fn add(&mut self, socket: Private<Socket>) -> io::Result<Line> {
+        let idle = (self.timeout / 8).clamp(Duration::from_secs(1), Duration::from_secs(15));
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(idle).with_interval(idle))?;
+        socket.set_tcp_user_timeout(Some(
+            self.timeout.min(Duration::from_millis(i32::MAX as u64)),
+        ))?;
+        socket.set_tcp_nodelay(true)?;
+        self.last_line += 1;
+        let line = Line(self.last_line);
+        epoll::add(
+            &*self.epoll,
+            &*socket,
+            epoll::EventData::new_u64(line.0),
+            epoll::EventFlags::IN,
+        )?;
+        self.streams.insert(
+            line,
+            Stream {
+                socket,
+                unsent: Vec::new(),
+            },
+        );
+        Ok(line)
+    }
+
+    fn accept(&mut self) {
+        for _ in 0..BATCH {
+            let accepted = self
+                .listener
+                .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+            match accepted.and_then(|(socket, _)| self.add(Private::new(socket))) {
+                Ok(_) => self.accept_failed = false,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) => {
+                    if !std::mem::replace(&mut self.accept_failed, true) {
+                        tracing::warn!("cannot accept a peer on {} for now: {error}", self.address);
+                    }
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Sends what is queued, and watches for room if some is left.
+    fn write(&mut self, line: Line) -> io::Result<()> {
+        let Some(Stream { socket, unsent }) = self.streams.get_mut(&line) else {
+            return Ok(());
+        };
+        match socket.send_with_flags(unsent, libc::MSG_NOSIGNAL) {
+            Ok(sent) => drop(unsent.drain(..sent)),
+            Err(error) if is_transient(&error) && unsent.len() <= MAX_UNSENT => {}
+            Err(error) => return Err(error),
+        }
+        let room = if unsent.is_empty() {
+            epoll::EventFlags::empty()
+        } else {
+            epoll::EventFlags::OUT
+        };
+        Ok(epoll::modify(
+            &*self.epoll,
+            &**socket,
+            epoll::EventData::new_u64(line.0),
+            epoll::EventFlags::IN | room,
+        )?)
+    }
+
+    fn read(&mut self, line: Line, out: &mut Vec<LineEvent>) -> io::Result<()> {
+        let Some(stream) = self.streams.get_mut(&line) else {
+            return Ok(());
+        };
+        let mut bytes = [0; READ_SIZE];
+        match stream.socket.read(&mut bytes) {
+            Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            Ok(len) => out.push(LineEvent::Data(line, bytes[..len].to_vec())),
+            Err(error) if is_transient(&error) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// Ends a stream, after any last words that the peer got out.
+    fn lose(&mut self, line: Line, error: &io::Error) {
+        let mut lost = std::mem::take(&mut self.lost);
+        let _ = self.read(line, &mut lost);
+        self.hang_up(line);
+        let loss = match error.kind() {
+            ErrorKind::UnexpectedEof
+            | ErrorKind::ConnectionReset
+            | ErrorKind::ConnectionRefused
+            | ErrorKind::BrokenPipe => Loss::Closed,
+            _ => Loss::Unreachable(error.to_string()),
+        };
+        lost.push(LineEvent::Lost(line, loss));
+        self.lost = lost;
+    }
+}
+
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
+}
+
+impl Lifelines for TcpLifelines {
+    fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    fn dial(&mut self, peer: SocketAddr) -> io::Result<Line> {
+        let socket = Private::new(Socket::new(
+            Domain::for_address(peer),
+            Type::STREAM.nonblocking(),
+            None,
+        )?);
+        let started = socket.connect(&peer.into());
+        let line = self.add(socket)?;
+        if let Err(error) = started
+            && error.raw_os_error() != Some(libc::EINPROGRESS)
+        {
+            self.lose(line, &error);
+        }
+        Ok(line)
+    }
+
+    fn send(&mut self, line: Line, bytes: &[u8]) {
+        if let Some(stream) = self.streams.get_mut(&line) {
+            stream.unsent.extend_from_slice(bytes);
+        }
+        if let Err(error) = self.write(line) {
+            self.lose(line, &error);
+        }
+    }
+
+    fn hang_up(&mut self, line: Line) {
+        if let Some(stream) = self.streams.remove(&line) {
+            // Closing is not enough while a child that is about to `exec` has a copy.
+            let _ = epoll::delete(&*self.epoll, &*stream.socket);
+        }
+        self.lost
+            .retain(|(LineEvent::Data(lost, _) | LineEvent::Lost(lost, _))| *lost != line);
+    }
+
+    fn poll(&mut self, out: &mut Vec<LineEvent>) {
+        let mut ready = [MaybeUninit::uninit(); BATCH];
+        let ready = epoll::wait(&*self.epoll, &mut ready, Some(&Timespec::default()));
+        for &mut epoll::Event { flags, data } in ready.map_or(&mut [][..], |(ready, _)| ready) {
+            let line = Line(data.u64());
+            if line == LISTENER {
+                self.accept();
+                continue;
+            }
+            let has_room = flags.contains(epoll::EventFlags::OUT);
+            if let Err(error) = self
+                .read(line, out)
+                .and_then(|()| if has_room { self.write(line) } else { Ok(()) })
+            {
+                self.lose(line, &error);
+            }
+        }
+        out.append(&mut self.lost);
+    }
+}
