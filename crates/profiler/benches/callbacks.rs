@@ -9,7 +9,7 @@ use std::time::Instant;
 use fabtrace_sink::Interest;
 
 const OPERATIONS: u32 = 2000;
-const ROUNDS: usize = 200;
+const ROUNDS: usize = 100;
 
 fn main() {
     for (name, wanted) in [

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicI32;
 use fabtrace_profiler::{Communicator, Profiler, decode, join};
 use fabtrace_sink::runtime::{Hub, Output, Tap};
 use fabtrace_sink::{Event, Interest, Kind};
-use nccl_abi::profiler::{self as abi, BodyV4, BodyV5, DescriptorV5, Handle, kind, state};
+use nccl_abi::profiler::{self as abi, BodyV4, DescriptorV5, Handle, kind, state};
 
 /// What the default sinks want of the profiler.
 pub(crate) const DEFAULT: Interest =
@@ -115,20 +115,20 @@ impl Ring {
         }
     }
 
+    #[inline(always)]
     fn start(&mut self, kind: u64, parent: Handle, v4: BodyV4) -> Handle {
-        let (task, parent_group) = Default::default();
-        let coll = abi::Grouped { task, parent_group };
-        let mut body = BodyV5 { coll };
-        body.v4 = v4;
-        let descriptor = black_box(DescriptorV5 {
-            kind,
-            parent,
-            rank: 0,
-            body,
-        });
+        // SAFETY: zeros are valid for every field.
+        let mut descriptor: DescriptorV5 = unsafe { std::mem::zeroed() };
+        (descriptor.kind, descriptor.parent) = (kind, parent);
+        descriptor.body.v4 = v4;
+        self.start_event(black_box(&descriptor))
+    }
+
+    #[inline(never)]
+    fn start_event(&mut self, descriptor: &DescriptorV5) -> Handle {
         self.calls += 1;
-        // SAFETY: the body is the one that `kind` selects, or zeros.
-        let start = unsafe { decode::v5(&descriptor) };
+        // SAFETY: the body is the one that its type selects, or zeros.
+        let start = unsafe { decode::v5(descriptor) };
         start.map_or(0, |start| self.profiler.start(self.context, start))
     }
 
