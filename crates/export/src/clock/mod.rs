@@ -121,7 +121,8 @@ pub(crate) fn align(
         // Clocks that no message faults are likely better than the middle of their limits.
         aligner.fit_lines(false)?;
     } else {
-        // The first fit brings the clocks near enough for the second to know when each flight was.
+        // Each step brings the clocks near enough for the next to know when each flight was.
+        aligner.fit_offsets()?;
         aligner.fit_lines(true)?;
         aligner.fit_lines(true)?;
         if aligner.early_receives()? > 0 {
@@ -191,6 +192,26 @@ impl Aligner {
         self.flights
             .for_each(|flight| early += u64::from(self.timing(flight).1 < 0.0))?;
         Ok(early)
+    }
+
+    /// Moves each clock to the middle of its limits, as if none drifted.
+    fn fit_offsets(&mut self) -> io::Result<()> {
+        let mut slacks = BTreeMap::<(usize, usize), f64>::new();
+        self.flights.for_each(|flight| {
+            let least = slacks
+                .entry((flight.from, flight.to))
+                .or_insert(f64::INFINITY);
+            *least = least.min(self.timing(flight).1);
+        })?;
+        let limit = |((from, to), slack)| Limit { from, to, slack };
+        let ranges = limits::ranges(
+            &self.references,
+            &slacks.into_iter().map(limit).collect::<Vec<_>>(),
+        );
+        for (clock, range) in self.clocks.iter_mut().zip(ranges) {
+            clock.shift += middle(range);
+        }
+        Ok(())
     }
 
     /// Bounds each clock's error, having first moved it to the middle of its limits if asked to.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use fabtrace_export::{Collective, Job, Progress, Selection, Summary};
-use fabtrace_settings::Loaded;
+use fabtrace_settings::{Loaded, parse};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// More processes than this are summed up, not listed.
@@ -36,10 +36,10 @@ pub(crate) struct Args {
     #[arg(long)]
     format: Option<Format>,
     /// Start this long after the job's first event, such as 1.5s or 200ms
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
     from: Option<Duration>,
     /// Stop this long after the job's first event
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
     to: Option<Duration>,
     /// Only these ranks, such as 0-3,8
     #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = Selection::range)]
@@ -197,24 +197,4 @@ fn describe(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
 /// Text from a file, which must not steer the terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
-}
-
-/// Parses `1.5s`, `200ms`, `30us`, `2m` or plain seconds.
-fn time(text: &str) -> Result<Duration, String> {
-    let number = text.trim_end_matches(char::is_alphabetic);
-    let unit = match &text[number.len()..] {
-        "h" => Some(3600.0),
-        "m" | "min" => Some(60.0),
-        "" | "s" => Some(1.0),
-        "ms" => Some(1e-3),
-        "us" | "µs" => Some(1e-6),
-        "ns" => Some(1e-9),
-        _ => None,
-    };
-    let seconds = unit
-        .zip(number.trim().parse::<f64>().ok())
-        .map(|(unit, number)| unit * number);
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or_else(|| "expected a time such as 1.5s, 200ms or 30us".to_owned())
 }
