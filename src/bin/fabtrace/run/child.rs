@@ -20,6 +20,14 @@ const OTHERS: [c_int; 6] = [
     libc::SIGXCPU,
 ];
 
+/// Why [`Child::wait`] returned.
+#[derive(Debug)]
+pub(super) enum Waited {
+    Ended(ExitStatus),
+    /// The signal is the caller's to pass on.
+    AskedToEnd(libc::siginfo_t),
+}
+
 /// A running command.
 #[derive(Debug)]
 pub(super) struct Child {
@@ -45,29 +53,29 @@ impl Child {
         Ok(Self { process, awaited })
     }
 
-    /// Passes signals on until the command ends. `before_ending` is called ahead of the first one
-    /// that asks it to end.
-    pub(super) fn wait(mut self, before_ending: impl FnOnce()) -> io::Result<ExitStatus> {
-        let mut before_ending = Some(before_ending);
+    /// Passes signals on, until the command has ended or a signal asks it to.
+    pub(super) fn wait(&mut self) -> io::Result<Waited> {
         loop {
             if let Some(status) = self.process.try_wait()? {
-                return Ok(status);
+                return Ok(Waited::Ended(status));
             }
-            let Some(info) = next_signal(&self.awaited).filter(|info| info.si_signo != SIGCHLD)
-            else {
-                continue;
-            };
-            if let Some(call) = before_ending.take_if(|_| ENDING.contains(&info.si_signo)) {
-                call();
+            match next_signal(&self.awaited) {
+                Some(info) if ENDING.contains(&info.si_signo) => {
+                    return Ok(Waited::AskedToEnd(info));
+                }
+                Some(info) if info.si_signo != SIGCHLD => self.pass_on(&info),
+                _ => {}
             }
-            // A terminal signals its whole foreground group. A second Ctrl-C would cut the job's
-            // own clean-up short.
-            let typed =
-                info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT);
-            if !typed {
-                // SAFETY: no memory is involved. The child is not reaped, so the id is still its.
-                unsafe { libc::kill(self.process.id().cast_signed(), info.si_signo) };
-            }
+        }
+    }
+
+    pub(super) fn pass_on(&self, info: &libc::siginfo_t) {
+        // A terminal signals its whole foreground group. A second Ctrl-C would cut the job's own
+        // clean-up short.
+        let typed = info.si_code == libc::SI_KERNEL && matches!(info.si_signo, SIGINT | SIGQUIT);
+        if !typed {
+            // SAFETY: no memory is involved. The child is not reaped, so the id is still its.
+            unsafe { libc::kill(self.process.id().cast_signed(), info.si_signo) };
         }
     }
 }

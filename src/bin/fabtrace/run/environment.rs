@@ -2,9 +2,12 @@
 
 use std::env;
 use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use fabtrace_settings::Loaded;
+use fabtrace_sink::runtime;
 
 use super::library::INSTALLED;
 
@@ -33,12 +36,34 @@ pub(crate) fn environment(
         variables.push(("NCCL_NET_PLUGIN", short.unwrap_or(file).into()));
         // Without this, NCCL falls back to its own transports when ours cannot start.
         variables.push(("NCCL_NET", "fabtrace".into()));
+        variables.extend(for_the_fabric()?);
     }
     // The transport works under any profiler, so one that the user chose stays.
     let chosen = env::var_os("NCCL_PROFILER_PLUGIN").filter(|name| !name.is_empty());
     let profiler = chosen.filter(|_| halves == Halves::Both);
     variables.push(("NCCL_PROFILER_PLUGIN", profiler.unwrap_or(file.into())));
+    // Our warnings go through NCCL's logger, which is silent by default.
+    if env::var_os("NCCL_DEBUG").is_none() {
+        variables.push(("NCCL_DEBUG", "WARN".into()));
+    }
     Ok(variables)
+}
+
+/// What this host's provider and topology need.
+fn for_the_fabric() -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    // libfabric and CUDA may start threads. Started from this one, they take none of our signals.
+    let asking = runtime::spawn("fabtrace-probe", || {
+        fabtrace_ofi::required_env(&Loaded::from_env().settings)
+    })?;
+    let answer = asking.join().map_err(|_| anyhow!("cannot ask libfabric"))?;
+    // The job may run elsewhere, as under `srun` or in a container. If not, its `init` fails.
+    Ok(answer.unwrap_or_else(|error| {
+        let _ = writeln!(
+            io::stderr(),
+            "fabtrace: no variables are set for the fabric: {error}"
+        );
+        Vec::new()
+    }))
 }
 
 /// `LD_LIBRARY_PATH`, with `dir` first and nowhere else.

@@ -2,20 +2,25 @@
 
 mod child;
 mod environment;
+mod evidence;
 mod library;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{Command, ExitCode};
 
-use child::Child;
+use fabtrace_settings::Loaded;
+
+use child::{Child, Waited};
 pub(crate) use environment::{Halves, environment};
+use evidence::{Evidence, or_warn};
 pub(crate) use library::find_library;
 
 /// Run a job over fabtrace, and say what went wrong if it fails
 ///
 /// Sets the variables that `fabtrace info --env` prints, and starts COMMAND. Signals go to the
-/// command, and its exit status becomes ours.
+/// command, and its exit status becomes ours. If it fails, the recorder files of its ranks on this
+/// host are copied to FABTRACE_DIR, and their diagnosis is printed to standard error.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   fabtrace run -- torchrun --nproc-per-node 8 train.py
@@ -38,14 +43,21 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         true => Halves::ProfilerOnly,
         false => Halves::Both,
     };
+    let loaded = Loaded::from_env();
+    if let (Halves::Both, Some(invalid)) = (halves, loaded.errors.first()) {
+        anyhow::bail!("{invalid}");
+    }
+    let mut evidence = Evidence::new(&loaded.settings);
+
     let (program, arguments) = args.command.split_first().expect("clap requires a command");
     let mut command = Command::new(program);
     command
         .args(arguments)
         .envs(environment(&find_library()?, halves)?)
+        .envs(evidence.variables())
         .envs(args.sinks.map(|sinks| ("FABTRACE_SINKS", sinks)));
 
-    let child = match Child::spawn(&mut command) {
+    let mut child = match Child::spawn(&mut command) {
         Ok(child) => child,
         Err(error) => {
             let program = program.display();
@@ -55,5 +67,19 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::from(if missing { 127 } else { 126 }));
         }
     };
-    Ok(child::exit_like(child.wait(|| ())?))
+    let status = loop {
+        match child.wait()? {
+            Waited::Ended(status) => break status,
+            // A job that hangs ends this way, and its ranks may tidy their files away.
+            Waited::AskedToEnd(signal) => {
+                let copies = evidence.copy();
+                child.pass_on(&signal);
+                or_warn(evidence.save(&copies));
+            }
+        }
+    };
+    if !status.success() {
+        or_warn(evidence.explain(&mut io::stderr()));
+    }
+    Ok(child::exit_like(status))
 }
