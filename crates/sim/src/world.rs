@@ -1,0 +1,189 @@
+//! The simulated network, and the faults that a test can inject.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use fabtrace_fabric::{
+    Access, Buffer, Completion, Fabric, Lifelines, Location, Loss, MAX_RAILS, Packet, Token,
+};
+
+use crate::fabric::SimFabric;
+use crate::flight::Flight;
+use crate::lifelines::{SimLifelines, Streams};
+use crate::memory::{Heap, Memory};
+use crate::profile::Profile;
+
+/// One process in a world.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct HostId(pub(crate) usize);
+
+#[derive(Debug, Default)]
+pub(crate) struct Host {
+    pub(crate) completions: Vec<Completion>,
+    /// Its process has ended, or its host is off the network.
+    pub(crate) gone: bool,
+    pub(crate) cut: [bool; MAX_RAILS],
+    pub(crate) fail_next: bool,
+    pub(crate) polls: u64,
+}
+
+/// Ports are numbered across the world, and a port's number is its address.
+#[derive(Debug)]
+pub(crate) struct Port {
+    pub(crate) host: HostId,
+    pub(crate) open: bool,
+    pub(crate) posted: [VecDeque<(Token, Packet)>; MAX_RAILS],
+    /// By rail and port: how many polls the peer's host had made when it was added.
+    pub(crate) peers: BTreeMap<(u8, usize), u64>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Region {
+    pub(crate) host: HostId,
+    pub(crate) buffer: Buffer,
+    pub(crate) access: Access,
+}
+
+pub(crate) type Tamper = Box<dyn FnMut(&mut Vec<u8>) + Send>;
+
+pub(crate) struct State {
+    pub(crate) profile: Profile,
+    pub(crate) rng: fastrand::Rng,
+    /// How likely it is that a post is refused, and that something moves in a poll.
+    pub(crate) refuse: f32,
+    pub(crate) hurry: f32,
+    pub(crate) hosts: Vec<Host>,
+    pub(crate) ports: Vec<Port>,
+    pub(crate) regions: BTreeMap<u32, Region>,
+    pub(crate) regions_made: u32,
+    pub(crate) flights: Vec<Flight>,
+    pub(crate) streams: Streams,
+    pub(crate) heap: Heap,
+    pub(crate) tamper: Option<Tamper>,
+    pub(crate) packets_sent: u64,
+    pub(crate) flushes: [u64; MAX_RAILS],
+}
+
+/// A network of simulated processes. Its seed decides every reordering, delay and refusal.
+#[derive(Clone)]
+pub struct World(Arc<Mutex<State>>);
+
+impl World {
+    /// An empty world.
+    pub fn new(profile: Profile, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self(Arc::new(Mutex::new(State {
+            profile,
+            refuse: [0.0, 0.1, 0.5][rng.usize(..3)],
+            hurry: [0.15, 0.5, 0.95][rng.usize(..3)],
+            rng,
+            hosts: Vec::new(),
+            ports: Vec::new(),
+            regions: BTreeMap::new(),
+            regions_made: 0,
+            flights: Vec::new(),
+            streams: Streams::default(),
+            heap: Heap::default(),
+            tamper: None,
+            packets_sent: 0,
+            flushes: [0; _],
+        })))
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds a process with a device of `rails` rails.
+    pub fn host(&self, rails: u8) -> (HostId, Box<dyn Fabric>, Box<dyn Lifelines>) {
+        let hosts = &mut self.state().hosts;
+        let host = HostId(hosts.len());
+        hosts.push(Host::default());
+        let fabric = SimFabric {
+            world: self.clone(),
+            host,
+            rails,
+        };
+        (
+            host,
+            Box::new(fabric),
+            Box::new(SimLifelines {
+                world: self.clone(),
+                host,
+            }),
+        )
+    }
+
+    /// Allocates zeroed memory. GPU memory gets an address at which the CPU would fault.
+    pub fn allocate(&self, len: usize, location: Location) -> Memory {
+        Memory::new(self, len, location)
+    }
+
+    /// Ends a process. Its kernel closes its sockets, and what had left it still arrives.
+    pub fn kill(&self, host: HostId) {
+        self.state().remove(host, &Loss::Closed);
+    }
+
+    /// Takes a host off the network, and lets its peers' sockets time out.
+    pub fn vanish(&self, host: HostId) {
+        let mut state = self.state();
+        state.hosts[host.0].cut = [true; _];
+        state.remove(host, &Loss::Unreachable("timed out".to_owned()));
+    }
+
+    /// Stops or resumes all traffic of one host's rail. Nothing is lost, and nobody is told.
+    pub fn cut_rail(&self, host: HostId, rail: u8, cut: bool) {
+        self.state().hosts[host.0].cut[usize::from(rail)] = cut;
+    }
+
+    /// Has a host's next send or RDMA operation complete with an error.
+    pub fn fail_next(&self, host: HostId) {
+        self.state().hosts[host.0].fail_next = true;
+    }
+
+    /// Lets `tamper` change each packet from now on. The world then forgives what a confused engine
+    /// does to the network, but still not what it does to memory.
+    pub fn tamper(&self, tamper: impl FnMut(&mut Vec<u8>) + Send + 'static) {
+        self.state().tamper = Some(Box::new(tamper));
+    }
+
+    /// How many packets have been sent.
+    pub fn packets_sent(&self) -> u64 {
+        self.state().packets_sent
+    }
+
+    /// How many flush reads each rail has carried.
+    pub fn flushes(&self) -> [u64; MAX_RAILS] {
+        self.state().flushes
+    }
+
+    /// How many of the application's buffers are registered.
+    pub fn regions(&self) -> usize {
+        let state = self.state();
+        state
+            .regions
+            .values()
+            .filter(|region| state.heap.holds(region.buffer))
+            .count()
+    }
+}
+
+impl State {
+    pub(crate) fn remove(&mut self, host: HostId, loss: &Loss) {
+        self.hosts[host.0].gone = true;
+        self.streams.lose_all(host, loss);
+        for port in 0..self.ports.len() {
+            if self.ports[port].host == host {
+                self.close_port(port);
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for World {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("World")
+            .field(&self.state().profile.name)
+            .finish()
+    }
+}
