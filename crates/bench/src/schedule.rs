@@ -142,15 +142,17 @@ impl Side<'_> {
 
     fn command(&self, subject: &Subject) -> Command {
         let mut command = (self.worker)();
-        if env::var_os("NCCL_DEBUG").is_none() {
+        let foreign = matches!(subject.transport, Transport::Library(_));
+        // A sink that did not start, or that dropped events, would pass for a cheap one.
+        if !foreign && env::var_os("NCCL_DEBUG").is_none() {
             command.env("NCCL_DEBUG", "WARN");
         }
         if self.local {
             command.envs(LOOPBACK);
-            if matches!(subject.transport, Transport::Library(_)) {
-                // aws-ofi-nccl leaves loopback out even when it is named.
-                command.env("OFI_NCCL_EXCLUDE_TCP_IF", "docker0");
-            }
+        }
+        if self.local && foreign {
+            // aws-ofi-nccl leaves loopback out even when it is named.
+            command.env("OFI_NCCL_EXCLUDE_TCP_IF", "docker0");
         }
         command.envs(subject.variables.iter().cloned());
         command

@@ -129,14 +129,15 @@ impl Trial {
         } else {
             wanted
         };
-        let mut count = 1;
-        let count = loop {
-            match timed(count)? {
-                took if took < wanted / 8.0 => count *= 4,
-                took => break (count as f64 * wanted / took).ceil() as usize,
+        let (mut count, mut warm) = (1, false);
+        loop {
+            let took = timed(count)?;
+            if warm && took >= wanted / 2.0 {
+                return Ok(took / count as f64);
             }
-        };
-        Ok(timed(count)? / count as f64)
+            warm = took >= wanted / 8.0;
+            count = (count as f64 * (wanted / took).min(8.0)).ceil() as usize;
+        }
     }
 
     /// Pins only this thread, and only once the subject has started its own.
