@@ -5,7 +5,6 @@
 //! as a [`Recording`]. A *dump* is a recording saved compactly.
 
 mod dump;
-mod exit;
 mod file;
 mod host;
 mod layout;
@@ -20,7 +19,6 @@ mod write;
 
 use std::time::Duration;
 
-pub use exit::begin_exit;
 use file::{Depth, MAX_FILE_BYTES};
 pub use file::{LoadError, files_in};
 pub use host::{Copied, Dump, snapshot, survey};

@@ -12,13 +12,13 @@ use std::thread::Thread;
 use std::time::Instant;
 
 use fabtrace_sink::Interest;
-use fabtrace_sink::runtime::{Context, Output, StartError, Tap, clock, spawn};
+use fabtrace_sink::runtime::{self, Context, Output, StartError, Tap, clock, spawn};
 
 use self::copier::{Command, Copier};
 use self::live_file::LiveFile;
+use crate::HEARTBEAT;
 use crate::layout::{TableId, header};
 use crate::write::{RecorderTap, Store};
-use crate::{HEARTBEAT, exit};
 
 struct Recorder {
     store: Arc<Store>,
@@ -83,7 +83,7 @@ impl Output for Recorder {
     }
 
     fn stop(&self, deadline: Instant) {
-        if exit::has_begun() {
+        if runtime::exiting() {
             self.store.set(header::EXITED, 1);
         }
         self.ask(Command::Stop, deadline);

@@ -1,11 +1,12 @@
 //! One source's communicators, their open operations and their latest ones.
 
 use fabtrace_sink::event::{CommClose, CommOpen, Func, OpComplete, OpStart, Outcome};
+use fabtrace_sink::runtime;
 use rustc_hash::FxHashMap;
 
 use super::store::{Spares, Store};
 use crate::layout::{TableId, header};
-use crate::{exit, series};
+use crate::series;
 
 type Series = (u64, i32, Func, Option<i32>);
 
@@ -69,7 +70,7 @@ impl Operations {
         if event.outcome != Outcome::Ok {
             store.count(header::UNFINISHED);
             // The profiler ends everything at exit. What was open then is what the file must show.
-            if exit::has_begun() {
+            if runtime::exiting() {
                 return;
             }
         }
