@@ -190,7 +190,7 @@ fn not_polling(job: &Job) -> Option<Finding> {
         Finding::new(Kind::NotPolling, summary, advice)
             .blaming(job.blame(&[who]))
             .because(format!(
-                "It was away {gaps} times with requests open; no other rank for more than {}.",
+                "It was away {gaps} times with requests open. The next highest share is {}.",
                 words::percent(next)
             ))
     })

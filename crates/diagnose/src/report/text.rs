@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Report, Verdict, tables};
+use super::{Kind, Report, Verdict, tables};
 use crate::words;
 
 const WIDTH: usize = 100;
@@ -32,8 +32,12 @@ impl fmt::Display for Report {
             writeln!(f)?;
         }
         for finding in self.findings.iter().take(SHOWN) {
-            let label = format!("{}: ", finding.kind.label());
-            paragraph(f, (&label, colour), (&finding.summary, BOLD))?;
+            match finding.kind {
+                Kind::CannotTell => {
+                    paragraph(f, ("Cannot tell: ", colour), (&finding.summary, BOLD))?
+                }
+                _ => paragraph(f, ("", PLAIN), (&finding.summary, colour))?,
+            }
             for evidence in &finding.evidence {
                 paragraph(f, ("  - ", PLAIN), (evidence, PLAIN))?;
             }

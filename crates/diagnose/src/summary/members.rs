@@ -3,7 +3,7 @@
 use std::fmt;
 
 use fabtrace_recorder::Recording;
-use fabtrace_sink::event::{Func, OpStart, Outcome};
+use fabtrace_sink::event::{Func, OpStart, Outcome, RecvComplete, SendComplete};
 use fabtrace_sink::{Event, Text};
 use rustc_hash::FxHashMap;
 
@@ -44,8 +44,7 @@ pub(crate) struct Op {
     pub(crate) graph: bool,
     /// Whether each rank's first send needs nothing from any other rank.
     pub(crate) sends_at_once: bool,
-    /// Whether it has posted a receive to the network.
-    pub(crate) receives: bool,
+
     /// Whether it is known to have ended well.
     pub(crate) done: bool,
     /// Whether the operation before it in the list is the one that the rank posted before it.
@@ -74,7 +73,7 @@ impl Op {
             peer: (!symmetric).then_some(event.peer),
             graph: event.graph,
             sends_at_once: symmetric && event.algorithm.as_str().eq_ignore_ascii_case("ring"),
-            receives: false,
+
             done: false,
             follows: false,
             start,
@@ -86,6 +85,14 @@ impl Op {
 
     pub(crate) fn is_p2p(&self) -> bool {
         matches!(self.func, Func::Send | Func::Recv)
+    }
+
+    /// What the peer of a P2p operation must call.
+    pub(crate) fn other_half(&self) -> Func {
+        match self.func {
+            Func::Send => Func::Recv,
+            _ => Func::Send,
+        }
     }
 
     /// What names a collective on all its ranks. Graph replays may repeat it, so they have none.
@@ -197,9 +204,17 @@ impl Builder {
                 }
             }
             Event::SendStart(e) => self.update(e.op, |op| _ = op.ready.get_or_insert(time)),
-            Event::RecvStart(e) => self.update(e.op, |op| op.receives = true),
-            Event::SendComplete(e) => self.update(e.op, |op| op.end = Some(time)),
-            Event::RecvComplete(e) => self.update(e.op, |op| op.end = Some(time)),
+
+            Event::SendComplete(SendComplete {
+                op,
+                outcome: Outcome::Ok,
+                ..
+            })
+            | Event::RecvComplete(RecvComplete {
+                op,
+                outcome: Outcome::Ok,
+                ..
+            }) => self.update(*op, |op| op.end = Some(time)),
             // With no children, the end that NCCL gives is only that of the enqueue.
             Event::OpComplete(e) if e.children > 0 && e.outcome == Outcome::Ok => {
                 self.update(e.op, |op| {

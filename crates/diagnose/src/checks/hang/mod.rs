@@ -4,9 +4,12 @@
 //! and [`explain`] says what is there. All of it is about the time before the first error, since
 //! a watchdog that ends a hang is not its cause.
 
+mod absence;
+mod circle;
 mod explain;
 mod graph;
 mod waits;
+mod wire;
 
 use fabtrace_recorder::Liveness;
 

@@ -191,16 +191,15 @@ impl<'a> Hang<'a> {
                 let Some(partner) = op.peer.and_then(|peer| job.seat(comm, peer)) else {
                     continue;
                 };
-                let half = if op.func == Func::Send {
-                    Func::Recv
-                } else {
-                    Func::Send
-                };
+
                 let known = self.current[seat.who] && self.current[partner.who];
                 if known
                     && op.start >= job[partner.who].started - SILENCE
                     && !seen.contains(&(op.func, op.peer))
-                    && partner.member.posted(half, Some(seat.member.rank)) <= op.seq
+                    && partner
+                        .member
+                        .posted(op.other_half(), Some(seat.member.rank))
+                        <= op.seq
                 {
                     seen.push((op.func, op.peer));
                     let since = op.start.max(last_progress(seat.member));

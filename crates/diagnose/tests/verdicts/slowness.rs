@@ -1,0 +1,111 @@
+//! Jobs that run, but slowly.
+
+use fabtrace_sink::event::PollGap;
+
+use crate::scene::SECOND;
+use crate::*;
+
+fn train_with(mut scene: Scene, mut each_step: impl FnMut(&mut Scene, usize)) -> Report {
+    let world = scene.world(true);
+    for step in 0..40 {
+        each_step(&mut scene, step);
+        scene.train(&world, 1);
+    }
+    scene.diagnose()
+}
+
+#[test]
+fn a_steadily_late_rank_is_named_with_or_without_the_profiler() {
+    for profiler in [true, false] {
+        let scene = Scene {
+            profiler,
+            ..Scene::new(1, 4, 1)
+        };
+        let report = train_with(scene, |scene, _| scene.ranks[3].now += 20 * MS);
+        assert_finds(&report, Kind::Straggler, Some(3));
+        assert_says(&report, "50% waiting for peers");
+    }
+}
+
+#[test]
+fn lateness_that_moves_about_or_happens_once_is_no_finding() {
+    for profiler in [true, false] {
+        let scene = Scene {
+            profiler,
+            ..Scene::new(1, 4, 1)
+        };
+        assert_healthy(&train_with(scene.clone(), |scene, step| {
+            scene.ranks[step % 4].now += 20 * MS;
+        }));
+        assert_healthy(&train_with(scene, |scene, step| {
+            scene.ranks[1].now += if step == 9 { 5 * SECOND } else { 0 };
+        }));
+    }
+}
+
+#[test]
+fn a_rank_that_was_kept_waiting_elsewhere_is_not_late_itself() {
+    let mut scene = Scene::new(1, 6, 1);
+    let pair = scene.comm("pair", vec![0, 5], true);
+    let rest = scene.comm("rest", (0..5).collect(), true);
+    for _ in 0..30 {
+        scene.ranks[5].now += 40 * MS;
+        scene.collective(&pair, Func::AllReduce, COUNT);
+        scene.train(&rest, 1);
+    }
+    assert_finds(&scene.diagnose(), Kind::Straggler, Some(5));
+}
+
+#[test]
+fn a_slow_rail_is_named_with_its_direction_whatever_the_clocks() {
+    let cases: [(&[(usize, usize)], &str); 2] = [
+        (
+            &[(2, 3)],
+            "Rail 1 is slow from rank 2 (node2, pid 1002) to rank 3",
+        ),
+        (&[(1, 2), (2, 3)], "Rail 1 is slow both to and from rank 2"),
+    ];
+    for (paths, summary) in cases {
+        let mut scene = Scene::new(1, 5, 1);
+        scene.ranks[3].offset = 50 * MS;
+        scene.delays = paths
+            .iter()
+            .map(|&(from, to)| ((from, to, 1), 15 * MS))
+            .collect();
+        let report = train_with(scene, |_, _| {});
+        assert_finds(&report, Kind::SlowRail, Some(2));
+        assert_says(&report, summary);
+        assert_says(&report, "15 ms late");
+    }
+}
+
+#[test]
+fn a_slow_receiver_is_told_from_its_senders() {
+    let mut scene = Scene::new(1, 4, 1);
+    let backwards = scene.comm("backwards", vec![3, 2, 1, 0], true);
+    scene.delays = [((0, 1, 0), 15 * MS), ((2, 1, 0), 15 * MS)].into();
+    let report = train_with(scene, |scene, _| scene.train(&backwards, 1));
+    assert_finds(&report, Kind::SlowRail, Some(1));
+    assert_says(&report, "Rail 0 is slow into rank 1");
+}
+
+#[test]
+fn a_rail_that_is_slow_everywhere_blames_no_rank() {
+    let mut scene = Scene::new(1, 4, 1);
+    scene.delays = (0..4)
+        .map(|from| ((from, (from + 1) % 4, 1), 15 * MS))
+        .collect();
+    assert_finds(&train_with(scene, |_, _| {}), Kind::SlowRail, None);
+}
+
+#[test]
+fn a_proxy_that_is_mostly_away_is_named() {
+    let mut scene = Scene::new(1, 4, 1);
+    scene.delays = [((0, 1, 0), 30 * MS), ((0, 1, 1), 30 * MS)].into();
+    let gap = PollGap {
+        dev: 0,
+        duration_ns: 30 * MS,
+    };
+    let report = train_with(scene, |scene, _| scene.ranks[1].emit(gap));
+    assert_finds(&report, Kind::NotPolling, Some(1));
+}
