@@ -30,12 +30,12 @@ fn a_missing_rank_is_named_only_if_nothing_else_fits() {
 fn dumps_of_an_earlier_stall_do_not_mislead() {
     let dir = tempfile::tempdir().unwrap();
     let (mut scene, world) = trained(4);
-    let mut earlier = scene.clone();
-    earlier.post_without(&world, &[0]);
-    earlier.pass(40 * SECOND);
-    earlier.save(dir.path(), 0..4);
+    scene.post_without(&world, &[0]);
+    scene.pass(40 * SECOND);
+    scene.save(dir.path(), 0..4);
 
-    scene.ranks[0].now += 45 * SECOND;
+    scene.pass(5 * SECOND);
+    scene.post_without(&world, &[1, 2, 3]);
     scene.train(&world, 200);
     scene.save(dir.path(), [3]);
     assert_healthy(&diagnose(dir.path()));

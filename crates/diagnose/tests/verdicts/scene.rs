@@ -198,6 +198,17 @@ impl Scene {
             let mut emit =
                 |who: usize, time, event: Event| self.ranks[who].events.push((time, event));
             let delay = |rail| self.delays.get(&(from, to, rail)).copied().unwrap_or(0);
+            emit(
+                from,
+                left,
+                WaitComplete {
+                    conn,
+                    msg,
+                    op,
+                    reason: WaitFor::Control,
+                }
+                .into(),
+            );
             for rail in 0..2 {
                 emit(
                     from,
@@ -297,6 +308,12 @@ impl Scene {
                 msg,
                 op,
                 bytes,
+            });
+            this.emit(WaitStart {
+                conn,
+                msg,
+                op,
+                reason: WaitFor::Control,
             });
             self.sends.insert((conn, msg), (who, op));
         }

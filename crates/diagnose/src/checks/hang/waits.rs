@@ -156,6 +156,9 @@ impl<'a> Hang<'a> {
         let (mut present, absent): (Vec<Seat<'a>>, _) =
             (seats.iter()).partition(|seat| seat.member.posted(op.func, None) > op.seq);
         present.retain(|seat| !seat.member.find(key).is_some_and(|op| op.done));
+        if present.is_empty() {
+            return;
+        }
         let on = Awaited::Gathering(self.gatherings.len());
         for &Seat { who, member } in &present {
             let posted = member.find(key).unwrap_or(op).start;
