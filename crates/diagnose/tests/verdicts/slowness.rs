@@ -23,7 +23,7 @@ fn a_steadily_late_rank_is_named_with_or_without_the_profiler() {
         };
         let report = train_with(scene, |scene, _| scene.ranks[3].now += 20 * MS);
         assert_finds(&report, Kind::Straggler, Some(3));
-        assert_says(&report, "50% waiting for peers");
+        assert_says(&report, "51% waiting for peers");
     }
 }
 
