@@ -28,7 +28,7 @@ pub fn example_sinks(dir: &Path) -> [PathBuf; 2] {
     c_library(&examples.join("c-sink/totals.c"), &in_c, &[]);
     let target = repository().join("target/rust-sink");
     run(Command::new(env!("CARGO"))
-        .args(["rustc", "--offline", "--locked", "--target-dir"])
+        .args(["rustc", "--offline", "--target-dir"])
         .arg(&target)
         .args(["--", "-Dwarnings"])
         .current_dir(examples.join("rust-sink")));
