@@ -1,52 +1,32 @@
-//! The fabric over real libfabric, on loopback.
+//! The fabric over real libfabric, on loopback. Each scenario has a process of its own, since
+//! libfabric reads its variables once.
 
+mod cards;
 mod contract;
 mod pair;
-
-use std::path::Path;
-use std::process::Command;
+mod stand_in;
+mod tcp;
 
 use fabtrace_fabric::Network;
-use fabtrace_sink::runtime::settings::Loaded;
+use fabtrace_sink::runtime::settings::{Loaded, Settings};
 
-/// Runs the calling test again in a process of its own, where `body` gets the network.
-fn isolated(vars: &[(&str, &str)], body: impl FnOnce(&mut dyn Network)) {
-    if std::env::var_os("ISOLATED").is_some() {
-        return body(&mut *fabtrace_ofi::discover(&Loaded::from_env().settings).unwrap());
-    }
-    let status = Command::new(std::env::current_exe().unwrap())
-        .args([
-            "--exact",
-            "--nocapture",
-            std::thread::current().name().unwrap(),
-        ])
-        .envs([("ISOLATED", "1"), ("FI_TCP_IFACE", "lo")])
-        .envs(vars.iter().copied())
-        .status();
-    assert!(status.unwrap().success());
+fn settings() -> Settings {
+    Loaded::from_env().settings
 }
 
-#[test]
-fn native() {
-    isolated(
-        &[("FI_PROVIDER", "tcp"), ("FABTRACE_FORCE_NUM_RAILS", "2")],
-        |network| {
-            assert_eq!(network.devices()[0].provider, "net");
-            contract::check(network);
-        },
-    );
+fn network() -> Box<dyn Network> {
+    fabtrace_ofi::discover(&settings()).unwrap()
 }
 
+/// `scripts/test-verbs` runs this with `TEST_PROVIDER` and `TEST_RAILS` set.
 #[test]
-fn rxm() {
-    isolated(&[("FI_PROVIDER", "tcp;ofi_rxm")], contract::check);
-}
-
-#[test]
-fn second_series() {
-    let lib = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/tools/libfabric2/lib");
-    isolated(&[("LD_LIBRARY_PATH", lib.to_str().unwrap())], |network| {
-        assert_eq!(network.devices()[0].provider, "tcp");
-        contract::check(network);
+fn whichever_provider_is_named() {
+    let program = support::Program::new(|_| {
+        let mut network = network();
+        let named = std::env::var("FI_PROVIDER").unwrap_or_default();
+        assert!(network.devices()[0].provider.starts_with(&named) || named == "tcp");
+        contract::check(&mut *network);
     });
+    let rails = std::env::var("TEST_RAILS").unwrap_or("4".into());
+    program.job(1).env("FABTRACE_FORCE_NUM_RAILS", rails).run();
 }

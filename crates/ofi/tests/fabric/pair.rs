@@ -1,6 +1,6 @@
 //! Two fabrics on one thread, with a route each way on every rail.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fabtrace_fabric::{
     Access, Buffer, Completion, Fabric, Location, Network, Packet, PortId, Refusal, RegionId,
@@ -90,7 +90,7 @@ impl Pair {
     /// Polls both ends until `step` gives a value.
     #[track_caller]
     pub(crate) fn until<T>(&mut self, mut step: impl FnMut(&mut End, &mut End) -> Option<T>) -> T {
-        let deadline = Instant::now() + Duration::from_secs(60);
+        let deadline = Instant::now() + support::limit();
         loop {
             if let Some(value) = step(&mut self.a, &mut self.b) {
                 return value;
