@@ -227,11 +227,15 @@ impl Operations {
         }
     }
 
-    /// Completes every operation, and returns how many ever were unfinished.
-    pub(crate) fn close(&mut self, out: &mut Emitter) -> u64 {
+    /// Completes the operations that only doubt has kept open, since no child can come any more.
+    pub(crate) fn settle(&mut self, out: &mut Emitter) {
         for serial in self.in_doubt() {
             self.finish(out, serial);
         }
+    }
+
+    /// Ends every operation as unfinished, and returns how many ever were.
+    pub(crate) fn abandon(&mut self, out: &mut Emitter) -> u64 {
         let rest: Vec<_> = self.open.entries().map(|(serial, _)| serial).collect();
         for serial in rest {
             if let Some(op) = self.open.remove(serial) {

@@ -215,12 +215,14 @@ impl Tracker {
 
     /// Ends all that is open, children first, and says how much never ended.
     pub(crate) fn abandon(&mut self) {
+        // This comes first, while a hung operation still holds up those behind it.
+        self.ops.settle(&mut self.out);
         let mut open: Vec<_> = self.spans.entries().map(|(serial, _)| serial).collect();
         open.sort_unstable();
         for serial in open.into_iter().rev() {
             self.end(serial, Outcome::Unfinished);
         }
-        let ops = self.ops.close(&mut self.out);
+        let ops = self.ops.abandon(&mut self.out);
         let spans = std::mem::take(&mut self.unfinished);
         if ops + spans > 0 {
             let comm = self.comm.unwrap_or_default();

@@ -1,0 +1,110 @@
+//! Kernel channels, and their clocks.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use fabtrace_sink::event::Outcome;
+use nccl_abi::profiler::{self as abi, state};
+
+use crate::host::{COMM, Host, SEND, all_reduce};
+use crate::log::all;
+use crate::operations::{ended_before, ends, outcomes};
+use crate::{BARE, DETAILED, KERNELS, replay};
+
+/// Nothing like the host's clock.
+const GPU_EPOCH: u64 = 5_000_000_000;
+
+#[test]
+fn all_24_channels_have_both_clocks_in_host_time() {
+    let scenario = |host: &Host| {
+        let comm = host.comm();
+        let op = comm.coll(abi::Coll {
+            n_channels: 24,
+            ..all_reduce(0)
+        });
+        let began = Instant::now();
+        let gpu_now = || GPU_EPOCH + began.elapsed().as_nanos() as u64;
+        let start_ns = gpu_now();
+        host.stop(comm.proxy_op(op, SEND));
+        sleep(Duration::from_millis(1));
+        // The proxy sees each channel late, and some end before others are seen to start.
+        for channel in 0..24 {
+            let kernel = comm.kernel(op, channel, start_ns + u64::from(channel));
+            comm.end_kernel(kernel, gpu_now());
+        }
+        comm.coll(all_reduce(1));
+        comm.finalize();
+    };
+    replay(&[&[DETAILED, KERNELS], &[BARE, KERNELS]], scenario, |log| {
+        let (runs, ends) = (all!(log, KernelChannel), ends(log));
+        assert!(runs.iter().map(|run| run.channel).eq(0..24));
+        for run in &runs {
+            assert_eq!((run.op, run.outcome), (ends[0].op, Outcome::Ok));
+            assert_eq!(
+                run.gpu_start_ns - runs[0].gpu_start_ns,
+                u64::from(run.channel)
+            );
+            assert!(run.gpu_start_ns >= GPU_EPOCH && run.end_ns - run.start_ns > 900_000);
+            let slack_ns = 100_000;
+            assert!(run.start_ns + slack_ns >= ends[0].start_ns, "{run:?}");
+            assert!(run.end_ns <= ends[0].end_ns && run.end_ns <= ends[1].start_ns);
+        }
+        assert_eq!(outcomes(log)[0], (Outcome::Ok, 25));
+        assert!(ended_before(log, ends[0].op, ends[1].op));
+    });
+}
+
+#[test]
+fn a_channel_with_no_believable_end_is_unfinished() {
+    let scenario = |host: &Host| {
+        let comm = host.comm_on(COMM, 1);
+        let op = comm.coll(abi::Coll {
+            n_channels: 5,
+            ..all_reduce(0)
+        });
+        let kernels = [0, 1, 2, 3, 4].map(|channel| comm.kernel(op, channel, GPU_EPOCH));
+        comm.end_kernel(kernels[0], 0);
+        comm.end_kernel(kernels[1], GPU_EPOCH - 1);
+        host.state_without_argument(kernels[2], state::KERNEL_CH_STOP);
+        host.stop(kernels[2]);
+        host.stop(kernels[3]);
+        comm.finalize();
+    };
+    replay(&[&[BARE, KERNELS]], scenario, |log| {
+        let runs = all!(log, KernelChannel);
+        assert!(runs.iter().map(|run| run.channel).eq(0..5));
+        for run in runs {
+            assert_eq!(run.outcome, Outcome::Unfinished);
+            assert!(run.gpu_start_ns == GPU_EPOCH && run.gpu_end_ns >= GPU_EPOCH);
+        }
+        assert_eq!(outcomes(log), [(Outcome::Unfinished, 5)]);
+    });
+}
+
+#[test]
+fn a_kernel_that_has_not_started_keeps_its_operation_open() {
+    let scenario = |host: &Host| {
+        let comm = host.comm_on(COMM, 1);
+        comm.coll(all_reduce(0));
+        host.outwait_doubt();
+        comm.finalize();
+    };
+    replay(&[&[BARE, KERNELS]], scenario, |log| {
+        assert_eq!(outcomes(log), [(Outcome::Unfinished, 0)]);
+    });
+}
+
+#[test]
+fn a_kernel_that_reports_no_channels_has_run_once_a_later_one_has() {
+    let scenario = |host: &Host| {
+        let comm = host.comm_on(COMM, 1);
+        let [silent, later] = [0, 1].map(|seq| comm.coll(all_reduce(seq)));
+        for channel in 0..2 {
+            comm.end_kernel(comm.kernel(later, channel, GPU_EPOCH), GPU_EPOCH + 1);
+        }
+        host.wait_for_end(silent);
+    };
+    replay(&[&[BARE, KERNELS]], scenario, |log| {
+        assert_eq!(outcomes(log), [(Outcome::Ok, 0), (Outcome::Ok, 2)]);
+    });
+}

@@ -1,0 +1,224 @@
+"""Checks the profiler under real NCCL, with four ranks on one GPU.
+
+    python3 tests/profiler/real_nccl.py target/dist/lib/libnccl-net-fabtrace.so
+
+Each rank takes itself for a host of its own, so every byte crosses the network, on loopback.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+RANKS = 4
+REPLAYS = 3
+TIMEOUT_S = 100
+# The second is what the default sinks want, which takes the profiler's short path.
+CASES = {
+    "kernels": {"FABTRACE_KERNEL_EVENTS": "on"},
+    "default": {"FABTRACE_LOG_FILTER": "op_,send_complete,recv_complete"},
+    "socket": {"NCCL_NET_PLUGIN": "none", "NCCL_NET": "Socket"},
+}
+
+
+def work(store, before_leaving=lambda: None):
+    import torch
+    import torch.distributed as dist
+
+    rank = int(os.environ["RANK"])
+    gpu = torch.device("cuda:0")
+    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=RANKS, device_id=gpu)
+    total = sum(range(1, RANKS + 1))
+    for count in (2, 1 << 18):
+        mine = torch.full((count * RANKS,), rank + 1.0, device=gpu)
+        ranks = torch.arange(1.0, RANKS + 1, device=gpu).repeat_interleave(count)
+        out = torch.empty_like(mine)
+        dist.all_gather_into_tensor(out, mine[:count])
+        assert torch.equal(out, ranks)
+        dist.all_to_all_single(out.zero_(), mine)
+        assert torch.equal(out, ranks)
+        dist.all_reduce(mine)
+        assert bool((mine == total).all())
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        dist.all_reduce(mine)
+    for _ in range(REPLAYS):
+        graph.replay()
+    assert bool((mine == total * RANKS**REPLAYS).all())
+    # NCCL keeps a communicator for as long as a graph uses it.
+    del graph
+    before_leaving()
+    dist.destroy_process_group()
+
+
+def start(library, folder, settings, program=(__file__, "--store")):
+    shared = {
+        **os.environ,
+        "NCCL_NET_PLUGIN": str(library),
+        "NCCL_PROFILER_PLUGIN": str(library),
+        "NCCL_NET": "fabtrace",
+        "FABTRACE_SINKS": "log",
+        "FABTRACE_LOG_FORMAT": "json",
+        "FABTRACE_LOG_FILTER": "trace",
+        "FABTRACE_DIR": str(folder),
+        **dict.fromkeys(("NCCL_SOCKET_IFNAME", "FI_TCP_IFACE", "FI_NET_IFACE"), "lo"),
+        **settings,
+    }
+    folder.mkdir(parents=True)
+    command = [sys.executable, *program, folder / "store"]
+    return [
+        subprocess.Popen(command, env={**shared, "RANK": str(n), "NCCL_HOSTID": f"host{n}"})
+        for n in range(RANKS)
+    ]
+
+
+def read(folder):
+    events = defaultdict(list)
+    for path in folder.glob("*.jsonl"):
+        for line in path.read_text().splitlines():
+            event = json.loads(line)
+            events[event["target"]].append(event)
+    return events
+
+
+def bytes_by_op(events):
+    totals = Counter()
+    for event in events:
+        totals[event["op"]] += event["bytes"]
+    return totals
+
+
+def check_operations(events, ops):
+    """Every operation ends well, and has children unless it is a copy within its rank."""
+    assert not events["dropped"]
+    assert {op["func"] for op in ops.values()} == {"AllReduce", "AllGather", "Send", "Recv"}
+    assert sum(op["graph"] for op in ops.values()) == RANKS * REPLAYS
+    assert sorted(end["op"] for end in events["op_complete"]) == sorted(ops)
+    for end in events["op_complete"]:
+        assert end["outcome"] == "ok", end
+        assert 0 < end["start_ns"] <= end["active_ns"] <= end["end_ns"], end
+        assert (end["children"] == 0) == is_copy(ops[end["op"]]), end
+    assert all(end["outcome"] == "ok" for end in events["span_complete"])
+    return f"{len(ops)} operations"
+
+
+def is_copy(op):
+    return op["func"] in ("Send", "Recv") and op["peer"] == op["rank"]
+
+
+def name_operations(ops):
+    """Gives the parts of one collective, or a send and its receive, the same name."""
+    names, repeats = {}, Counter()
+    for id_, op in ops.items():
+        ends = (op["rank"], op["peer"])
+        pair = {"Send": ends, "Recv": ends[::-1]}.get(op["func"])
+        name = (op["comm"], pair or op["func"], op["seq"])
+        repeats[name, op["rank"], op["func"]] += 1
+        names[id_] = (*name, repeats[name, op["rank"], op["func"]])
+    return names
+
+
+def check_bytes(ops, sent, received):
+    """What the ranks sent for an operation is what they received, and what its algorithm needs."""
+    names = name_operations(ops)
+    totals = defaultdict(lambda: [0, 0])
+    for id_ in ops:
+        totals[names[id_]][0] += sent[id_]
+        totals[names[id_]][1] += received[id_]
+    exact = set()
+    for id_, op in ops.items():
+        out, back = totals[names[id_]]
+        copies = {"AllReduce": 2 * (RANKS - 1), "AllGather": RANKS * (RANKS - 1)}
+        payload = 0 if is_copy(op) else op["bytes"] * copies.get(op["func"], 1)
+        assert out == back and out >= payload, (op, out, back)
+        # The low-latency protocols add flags. P2p does not name its protocol.
+        if op["protocol"] == "SIMPLE" or (not op["protocol"] and op["bytes"] >= 1 << 20):
+            assert out == payload, (op, out)
+            exact.add(op["func"])
+    assert exact
+    return f"{sum(sent.values())} bytes add up (to the byte for {', '.join(sorted(exact))})"
+
+
+def check_join(events, ops):
+    """Both ends of every message name the same operation."""
+    names = name_operations(ops)
+    sends, recvs = (
+        {(end["conn"], end["msg"]): names[end["op"]] for end in events[kind]}
+        for kind in ("send_complete", "recv_complete")
+    )
+    assert sends and sends == recvs
+    return f"{len(sends) + len(recvs)} requests joined"
+
+
+def check_kernels(events, ops):
+    """Every channel of every operation has a duration, within its operation's."""
+    ends = {end["op"]: end for end in events["op_complete"]}
+    channels = Counter(run["op"] for run in events["kernel_channel"])
+    assert channels == {id_: op["channels"] for id_, op in ops.items() if not is_copy(op)}
+    for run in events["kernel_channel"]:
+        assert run["outcome"] == "ok" and run["gpu_start_ns"] > 0, run
+        assert run["end_ns"] - run["start_ns"] == run["gpu_end_ns"] - run["gpu_start_ns"] > 0, run
+        assert ends[run["op"]]["start_ns"] < run["end_ns"] <= ends[run["op"]]["end_ns"], run
+    return f"{len(events['kernel_channel'])} kernel channels timed"
+
+
+def check(case, folder):
+    events = read(folder)
+    ops = {op["op"]: op for op in events["op_start"]}
+    seen = [check_operations(events, ops)]
+    ours = [bytes_by_op(events[kind]) for kind in ("send_complete", "recv_complete")]
+    nccls = [
+        bytes_by_op(step for step in events["proxy_step_state"] if step["state"] == state)
+        for state in ("send_wait", "recv_flush_wait")
+    ]
+    if case == "socket":
+        assert not events["send_complete"] and not events["kernel_channel"]
+        return [*seen, check_bytes(ops, *nccls)]
+    seen += [check_join(events, ops), check_bytes(ops, *ours)]
+    if case == "kernels":
+        assert ours == nccls
+        seen.append(check_kernels(events, ops))
+    return seen
+
+
+def run(library, folder):
+    # NCCL picks its protocols by the link, but only the simple one sends nothing but payload.
+    simple = {"NCCL_PROTO": "Simple"}
+    jobs = {
+        case: start(library, folder / case, settings if case == "kernels" else settings | simple)
+        for case, settings in CASES.items()
+    }
+    deadline = time.monotonic() + TIMEOUT_S
+    try:
+        for case, ranks in jobs.items():
+            codes = [rank.wait(max(0, deadline - time.monotonic())) for rank in ranks]
+            assert codes == [0] * RANKS, (case, codes)
+    finally:
+        for ranks in jobs.values():
+            for rank in ranks:
+                rank.kill()
+    for case in jobs:
+        print(f"{case}: {', '.join(check(case, folder / case))}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", nargs="?", type=Path)
+    parser.add_argument("--keep", type=Path, help="a new folder for the logs")
+    parser.add_argument("--store", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.store:
+        work(args.store)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            run(args.library.resolve(), args.keep or Path(folder))
+
+
+if __name__ == "__main__":
+    main()
