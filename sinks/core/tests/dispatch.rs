@@ -179,10 +179,11 @@ fn a_stuck_sink_costs_counted_drops_and_one_warning() {
 fn a_panicking_sink_costs_one_warning_and_the_others_run_on() {
     let warnings = Warnings::capture();
     let hub = Hub::new();
-    let broken = attach(&hub, "broken", (SENDS, ROOMY), || panic!("a bug"));
+    let broken = attach(&hub, "broken", (SENDS, 4096), || panic!("a bug"));
     let healthy = attach(&hub, "sound", (SENDS, ROOMY), || ());
     let mut emitter = Emitter::new(&hub);
     emitter.emit(|| send(0));
+    hub.flush(soon());
     assert_eq!(broken.iter().count(), 0);
     (1..1000).for_each(|msg| emitter.emit(|| send(msg)));
     assert!(hub.detach("broken", soon()) && hub.detach("sound", soon()));

@@ -8,12 +8,9 @@ mod filter;
 mod format;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
 
-use fabtrace_sink::Interest;
 use fabtrace_sink::runtime::settings::LogFormat;
-use fabtrace_sink::runtime::{Background, Context, Output, StartError, Tap};
+use fabtrace_sink::runtime::{Background, Context, Output, StartError};
 
 use crate::file::LogFile;
 use crate::format::Lines;
@@ -37,33 +34,5 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     let queue =
         Background::start("log", settings.queue_size, file).map_err(StartError::no_thread)?;
     tracing::info!("the log sink writes to {}", path.display());
-    Ok(Arc::new(Log { queue, lost }))
-}
-
-/// Adds the events that the disk refused to those that the queue dropped.
-struct Log {
-    queue: Background,
-    lost: Arc<AtomicU64>,
-}
-
-impl Output for Log {
-    fn interest(&self) -> Interest {
-        self.queue.interest()
-    }
-
-    fn tap(&self, source: u32) -> Box<dyn Tap> {
-        self.queue.tap(source)
-    }
-
-    fn flush(&self, deadline: Instant) {
-        self.queue.flush(deadline);
-    }
-
-    fn stop(&self, deadline: Instant) {
-        self.queue.stop(deadline);
-    }
-
-    fn dropped(&self) -> u64 {
-        self.queue.dropped() + self.lost.load(Relaxed)
-    }
+    Ok(Arc::new(queue.also_counting(lost)))
 }

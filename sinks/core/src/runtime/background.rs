@@ -41,6 +41,7 @@ pub struct Background {
     queue_words: usize,
     commands: mpsc::Sender<Command>,
     dropped: Arc<AtomicU64>,
+    lost: Arc<AtomicU64>,
 }
 
 impl Background {
@@ -53,6 +54,7 @@ impl Background {
             queue_words: (queue_size / size_of::<u64>()).max(RECORD_WORDS),
             commands,
             dropped: Arc::default(),
+            lost: Arc::default(),
         };
         let worker = Worker {
             sink: Box::new(sink),
@@ -68,6 +70,13 @@ impl Background {
             }
         })?;
         Ok(this)
+    }
+
+    /// Adds to [`Output::dropped`] the events that the sink took and then lost, as to a full disk.
+    /// Reporting them in its own output is up to the sink.
+    #[must_use]
+    pub fn also_counting(self, lost: Arc<AtomicU64>) -> Self {
+        Self { lost, ..self }
     }
 
     fn ask(&self, command: fn(mpsc::Sender<()>) -> Command, deadline: Instant) {
@@ -105,7 +114,7 @@ impl Output for Background {
     }
 
     fn dropped(&self) -> u64 {
-        self.dropped.load(Relaxed)
+        self.dropped.load(Relaxed) + self.lost.load(Relaxed)
     }
 }
 
@@ -123,6 +132,8 @@ impl Tap for QueueTap {
         let len = HEADER_WORDS + event.encode(fields);
         if self.words.push_entire_slice(&self.scratch[..len]).is_err()
             && self.dropped.fetch_add(1, Relaxed) == 0
+            // A sink that has ended is not slow, and has had its warning if it panicked.
+            && !self.words.is_abandoned()
         {
             tracing::warn!(
                 "the {} sink cannot keep up, so events are dropped and counted; \
