@@ -142,6 +142,7 @@ impl Sightings {
         report: &mut dyn FnMut(u64, u64),
     ) -> io::Result<Flights> {
         self.spill()?;
+        self.unsorted = Vec::new();
         self.runs.flush()?;
         let total = self.runs.len;
         let starts = (0..total).step_by(ROWS_IN_MEMORY);
