@@ -36,10 +36,10 @@ pub(crate) struct Args {
     #[arg(long)]
     format: Option<Format>,
     /// Start this long after the job's first event, such as 1.5s or 200ms
-    #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
+    #[arg(long, value_name = "TIME", value_parser = time)]
     from: Option<Duration>,
     /// Stop this long after the job's first event
-    #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
+    #[arg(long, value_name = "TIME", value_parser = time)]
     to: Option<Duration>,
     /// Only these ranks, such as 0-3,8
     #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = Selection::range)]
@@ -197,4 +197,8 @@ fn describe(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
 /// Text from a file, which must not steer the terminal.
 fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
+}
+
+fn time(text: &str) -> Result<Duration, String> {
+    parse::duration(Duration::ZERO)(text)
 }
