@@ -6,7 +6,7 @@ use std::process::Command;
 use std::{env, fs, process, thread};
 
 use crate::rank::{ARGUMENT, BOARD, RANKS, VERSION};
-use crate::{Board, Child, Finished, Rank, Sandbox, library, limit, wait};
+use crate::{Board, Child, Finished, Rank, Sandbox, limit, wait};
 
 /// What the ranks of one test do.
 #[derive(Debug)]
@@ -124,7 +124,6 @@ impl Job {
             .args([&self.test, "--exact", "--nocapture", "--quiet"])
             .env("RANK", rank.to_string())
             .env(RANKS, self.ranks.len().to_string())
-            .env("TEST_LIBRARY", library())
             .env("NCCL_DEBUG", "WARN")
             .envs(variables.iter().cloned());
         command

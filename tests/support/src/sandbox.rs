@@ -71,6 +71,11 @@ impl Sandbox {
                 command.env_remove(name);
             }
         }
+        for name in ["TEST_LIBRARY", "TEST_COMMAND"] {
+            // The command starts in another folder.
+            let path = env::var_os(name).map(|path| std::path::absolute(path).expect(name));
+            command.envs(path.map(|path| (name, path)));
+        }
         command
             .current_dir(self.path())
             .envs(fabtrace_driver::workers::LOOPBACK)
