@@ -39,6 +39,8 @@ pub(crate) struct Receiver {
     /// Buffers that the peer may write, including those of failed receives.
     pub(crate) exposed: u32,
     pub(crate) flushes: u64,
+    /// Whether the answer to the peer's `Open` has left.
+    pub(crate) answered: bool,
 }
 
 #[derive(Debug)]
@@ -65,8 +67,6 @@ pub(crate) struct Conn {
     /// RDMA operations on its memory that are queued or posted.
     pub(crate) work: u32,
     pub(crate) registrations: u32,
-    /// The request whose stall was reported.
-    pub(crate) stalled: Option<Key>,
 
     pub(crate) failure: Option<Arc<Failure>>,
     /// The two sizes, if a send too large for its receive was the failure.
@@ -94,7 +94,6 @@ impl Conn {
             unfinished: 0,
             work: 0,
             registrations: 0,
-            stalled: None,
             failure: None,
             oversize: (0, 0),
             closed: false,

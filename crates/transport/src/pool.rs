@@ -2,6 +2,7 @@
 
 use fabtrace_fabric::{Error, Fabric, Packet};
 
+use crate::MAX_RECVS;
 use crate::link::{Draft, Rider};
 use crate::wire::Header;
 
@@ -47,7 +48,12 @@ impl Pool {
     /// An outgoing packet with room kept for its header.
     #[inline]
     pub(crate) fn draft(&mut self, fabric: &mut dyn Fabric) -> Result<Draft, Error> {
-        let (packet, riders) = (self.take(fabric)?, self.riders.pop().unwrap_or_default());
+        let (packet, riders) = (
+            self.take(fabric)?,
+            self.riders
+                .pop()
+                .unwrap_or_else(|| Vec::with_capacity(MAX_RECVS)),
+        );
         Ok(Draft {
             packet,
             len: Header::SIZE,

@@ -8,13 +8,14 @@ use fabtrace_sink::event::{ConnOpen, Direction, Fault};
 use super::Engine;
 use crate::conn::Conn;
 use crate::error::Cause;
+use crate::link::Rider;
 use crate::wire::{Frame, Handle, Open, Opened};
 use crate::{Error, Key, MAX_CONNECTIONS};
 
 /// Connection ids fit a double, so that they pass through JSON whole.
 const ID_MASK: u64 = (1 << f64::MANTISSA_DIGITS) - 1;
 
-/// Connections that are ready for `accept`.
+/// Connections that have not been accepted yet.
 #[derive(Debug, Default)]
 pub(super) struct Listener(VecDeque<Key>);
 
@@ -48,26 +49,31 @@ impl Engine {
 
     /// The receiving end of a connection, if a peer has made one.
     pub fn accept(&mut self, listener: Key) -> Result<Option<Key>, Error> {
-        if self
+        let found = self
             .listeners
             .get(listener)
-            .ok_or_else(|| Error::stale("listener"))?
-            .0
-            .is_empty()
-        {
+            .ok_or_else(|| Error::stale("listener"))?;
+        if !found.0.front().is_some_and(|&key| self.is_acceptable(key)) {
             self.poll_lines();
             self.poll();
         }
-        let Some(&key) = self.listeners[listener].0.front() else {
-            return Ok(None);
-        };
-        // The caller may go quiet once it has the connection, so the peer's answer must be out.
-        let link = &self.links[self.conns[key].link];
-        if link.is_up() && (link.draft.is_some() || !link.backlog.is_empty()) {
-            self.poll();
-            return Ok(None);
+        let ready = self.listeners[listener]
+            .0
+            .front()
+            .is_some_and(|&key| self.is_acceptable(key));
+        Ok(self.listeners[listener].0.pop_front_if(|_| ready))
+    }
+
+    /// The caller may go quiet once it has a connection, so the answer to the peer must have left.
+    fn is_acceptable(&self, key: Key) -> bool {
+        let conn = &self.conns[key];
+        conn.rx.answered || !self.links[conn.link].is_up()
+    }
+
+    pub(super) fn on_answer_left(&mut self, key: Key) {
+        if let Some(conn) = self.conns.get_mut(key) {
+            conn.rx.answered = true;
         }
-        Ok(self.listeners[listener].0.pop_front())
     }
 
     /// The sending end of a connection, once the listener has answered. Call it again with the
@@ -134,13 +140,15 @@ impl Engine {
             receiver: 0,
             accepted: 0,
         };
+        let mut rider = None;
         if self.listeners.get(listener).is_some() && self.conns.len() < MAX_CONNECTIONS {
             let key = self.new_conn(open.id, Direction::Recv, link);
             self.listeners[listener].0.push_back(key);
             self.establish(key, open.sender);
             (answer.receiver, answer.accepted) = (key.bits(), 1);
+            rider = Some(Rider::Answer { conn: key });
         }
-        self.queue(link, Frame::Opened(answer), None);
+        self.queue(link, Frame::Opened(answer), rider);
     }
 
     pub(super) fn on_opened(&mut self, key: Key, opened: Opened) -> Result<(), Cause> {

@@ -114,12 +114,15 @@ impl Engine {
                     ..new
                 };
             }
-            Health::Draining { .. } | Health::Dead { .. } => {}
+            Health::Draining { cause, .. } => cause.reported |= new.reported,
+            Health::Dead { .. } => {}
         }
     }
 
     /// Fails those of a lost link's connections that still needed it.
     fn kill_link(&mut self, key: Key, cause: Cause) {
+        // Otherwise the peer would take our hanging up for our death.
+        self.tell(key, &cause.message());
         let link = &mut self.links[key];
         link.health = Health::Dead { cause };
         link.backlog.clear();

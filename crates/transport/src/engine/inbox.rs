@@ -95,6 +95,7 @@ impl Engine {
                                 self.advance_send(send)
                             }
                             Rider::Advert { recv } => self.on_advert_left(recv),
+                            Rider::Answer { conn } => self.on_answer_left(conn),
                         }
                     }
                 }

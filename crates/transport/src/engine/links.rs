@@ -159,7 +159,13 @@ impl Engine {
     /// Sends a message on a link's lifeline, unless that would come before our hello.
     pub(super) fn tell(&mut self, key: Key, message: &LineMessage) {
         let link = &self.links[key];
-        if let Some(&line) = link.lines[..link.greeted].first() {
+        // Last words go on both lines, since either may be seen to close first.
+        let count = if matches!(message, LineMessage::Fault { .. }) {
+            2
+        } else {
+            1
+        };
+        for &line in link.lines[..link.greeted].iter().take(count) {
             self.lifelines.send(line, &message.encode());
         }
     }
@@ -167,8 +173,6 @@ impl Engine {
     pub(super) fn poll_lines(&mut self) {
         let mut events = Vec::new();
         self.lifelines.poll(&mut events);
-        // A peer's last words may be on one of its lines, and the first loss on the other.
-        events.sort_by_key(|event| matches!(event, LineEvent::Lost(..)));
         let mut ended = Vec::new();
         for event in events {
             match event {

@@ -19,7 +19,7 @@ use arrayvec::ArrayVec;
 use fabtrace_fabric::{Caps, Completion, Fabric, Lifelines, Line, Packet};
 use fabtrace_sink::event::Direction;
 use fabtrace_sink::runtime::Emitter;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::connect::Listener;
 use self::links::LineState;
@@ -140,6 +140,8 @@ pub struct Engine {
     /// The time of the last tick, and of the last search for stalls.
     now: Duration,
     searched: Duration,
+    /// The connections that were stalled at that search.
+    stalled: FxHashSet<Key>,
     /// Whether the port that all links share has been closed.
     retired: bool,
 
@@ -191,9 +193,13 @@ impl Engine {
             eager_max: config
                 .eager_max
                 .map(|max| max.min(packet_size - Eager::OVERHEAD)),
-            next_id: config.seed.reverse_bits(),
+            next_id: config
+                .seed
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                .rotate_left(32),
             now: Duration::ZERO,
             searched: Duration::ZERO,
+            stalled: FxHashSet::default(),
             retired: false,
             ports: Slab::new(0),
             links: Slab::new(seed(1)),

@@ -13,7 +13,6 @@ const SEARCH_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
 struct Stalled {
-    key: Key,
     transfer: Transfer,
     reason: WaitFor,
     rail: Option<u8>,
@@ -27,8 +26,7 @@ impl Engine {
         self.searched = self.now;
         self.report_slow_connects();
 
-        let sends = self.sends.iter().map(|(key, send)| Stalled {
-            key,
+        let sends = self.sends.iter().map(|(_, send)| Stalled {
             transfer: send.transfer,
             reason: send.wait.unwrap_or(WaitFor::Wire),
             rail: (0..)
@@ -36,7 +34,7 @@ impl Engine {
                 .find(|&(_, len)| len > 0)
                 .map(|(rail, _)| rail),
         });
-        let recvs = self.recvs.iter().map(|(key, recv)| {
+        let recvs = self.recvs.iter().map(|(_, recv)| {
             let has_begun = recv.size > 0 || recv.half.is_some();
             let reason = if has_begun {
                 WaitFor::Wire
@@ -44,7 +42,6 @@ impl Engine {
                 WaitFor::Data
             };
             Stalled {
-                key,
                 transfer: recv.transfer,
                 reason,
                 rail: None,
@@ -62,14 +59,12 @@ impl Engine {
                 }
             }
         }
-        let mut new: Vec<_> = oldest.into_values().collect();
-        new.retain(|stalled| {
-            self.conns[stalled.transfer.conn]
-                .stalled
-                .replace(stalled.key)
-                != Some(stalled.key)
-        });
-        new.sort_by_key(|stalled| (stalled.transfer.born, stalled.key));
+        let known = std::mem::replace(&mut self.stalled, oldest.keys().copied().collect());
+        let mut new: Vec<_> = oldest
+            .into_values()
+            .filter(|new| !known.contains(&new.transfer.conn))
+            .collect();
+        new.sort_by_key(|stalled| (stalled.transfer.born, stalled.transfer.conn));
         for (index, stalled) in new.iter().enumerate() {
             self.report_stall(stalled, index == 0);
         }

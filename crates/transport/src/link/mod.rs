@@ -49,6 +49,7 @@ pub(crate) enum Rider {
     Eager { send: Key },
     Notice { send: Key },
     Advert { recv: Key },
+    Answer { conn: Key },
 }
 
 /// A packet that is being filled, or that the fabric has refused so far.

@@ -65,7 +65,8 @@ mod tests {
 
     #[test]
     fn a_length_is_carried_exactly_or_not_at_all() {
-        let around = |bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1, 3 << (bit - 1)];
+        let around =
+            |bit: u32| -> [usize; 4] { [(1 << bit) - 1, 1 << bit, (1 << bit) + 1, 3 << (bit - 1)] };
         for len in (1..5000).chain((12..30).flat_map(around)).chain([1 << 30]) {
             for len in [len, Immediate::round_up(len)] {
                 let sent = Immediate::new(0xfffe, 4, len);

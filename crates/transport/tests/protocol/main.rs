@@ -1,0 +1,11 @@
+//! The protocol on the simulator, under every provider's rules.
+//!
+//! Each scenario runs with several seeds. `PROTOCOL_SEEDS=500` runs more of them.
+
+mod arguments;
+mod faults;
+mod gpu;
+mod hostile;
+mod rig;
+mod story;
+mod traffic;
