@@ -18,15 +18,19 @@ fn network() -> Box<dyn Network> {
     fabtrace_ofi::discover(&settings()).unwrap()
 }
 
-/// `scripts/test-verbs` runs this with `TEST_PROVIDER` and `TEST_RAILS` set.
+/// `scripts/test-verbs` runs this with the provider and the rails in `TEST_ENV`.
 #[test]
 fn whichever_provider_is_named() {
     let program = support::Program::new(|_| {
         let mut network = network();
         let named = std::env::var("FI_PROVIDER").unwrap_or_default();
-        assert!(network.devices()[0].provider.starts_with(&named) || named == "tcp");
+        let device = &network.devices()[0];
+        assert!(device.provider.starts_with(&named) || named == "tcp");
+        if named == "verbs" {
+            let cards = device.name.split('+').count();
+            assert_eq!(cards, device.rails.len(), "each rail is a card of its own");
+        }
         contract::check(&mut *network);
     });
-    let rails = std::env::var("TEST_RAILS").unwrap_or("4".into());
-    program.job(1).env("FABTRACE_FORCE_NUM_RAILS", rails).run();
+    program.job(1).run();
 }
