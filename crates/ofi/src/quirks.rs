@@ -198,6 +198,15 @@ impl Quirks {
         row.unwrap_or((TABLE.len(), &UNKNOWN))
     }
 
+    /// Receives may fill only half of a completion queue that cannot grow.
+    pub(crate) fn max_posted(&self) -> usize {
+        if self.queue_size == 0 {
+            usize::MAX
+        } else {
+            self.queue_size / 2
+        }
+    }
+
     pub(crate) fn is_tcp(&self) -> bool {
         matches!(self.medium, Medium::Tcp | Medium::LayeredTcp)
     }

@@ -200,12 +200,7 @@ const LOCAL_ONLY: &str = "it reaches only this host";
 /// One entry for each card. verbs lists a card again for each address, and for XRC.
 fn cards_that_are_up(mut entries: Vec<Info>) -> Vec<Info> {
     entries.retain(|entry| !entry.is_down() && !entry.domain().ends_with("-xrc"));
-    entries.sort_by_key(|entry| {
-        (
-            entry.domain(),
-            entry.ip().map(|ip| ip.is_ipv6()).unwrap_or(true),
-        )
-    });
+    entries.sort_by_key(|entry| (entry.domain(), entry.ip().is_none_or(|ip| ip.is_ipv6())));
     entries.dedup_by_key(|entry| entry.domain());
     entries
 }

@@ -75,7 +75,7 @@ impl OfiFabric {
         let caps = Caps {
             rails: infos.len() as u8,
             max_packet: profile.max_packet.min(max_write),
-            max_posted,
+            max_posted: max_posted.min(profile.quirks.max_posted()),
             immediate: profile.immediate,
             port_per_peer: profile.quirks.medium == Medium::Tcp,
             passive_target: profile.passive_target(),
