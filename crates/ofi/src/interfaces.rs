@@ -1,6 +1,8 @@
 //! Chooses IP interfaces: those that tcp may use, and the one for lifelines.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use fabtrace_fabric::Error;
 
@@ -42,6 +44,23 @@ pub(crate) fn named_for(provider: &str) -> Option<(&'static str, String)> {
     names.find_map(|name| Some((name, variable(name)?)))
 }
 
+/// Waits briefly for a named interface that has an address and no carrier. The kernel reports the
+/// carrier up to a second after a link is made, as in a new container, and libfabric needs it.
+pub(crate) fn await_carrier() {
+    let Some((_, list)) = named_for("net") else {
+        return;
+    };
+    let lags = |found: &if_addrs::Interface| {
+        !found.is_oper_up() && items(&list).any(|name| name == found.name)
+    };
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(lags))
+        && Instant::now() < deadline
+    {
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
 /// The addresses among `offered` that tcp is to use.
 pub(crate) fn for_tcp<'a>(
     offered: &'a [Interface],
@@ -58,8 +77,7 @@ pub(crate) fn for_tcp<'a>(
                 .ok_or_else(|| {
                     let names: Vec<_> = usable.iter().map(|interface| &*interface.name).collect();
                     format!(
-                        "{variable} names {name:?}, which is not up with an address; there are: {}",
-                        names.join(", ")
+                        "{variable} names {name:?}, which is not up with an address; those that are: {names:?}"
                     )
                 })?;
             if !chosen.contains(found) {

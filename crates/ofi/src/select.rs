@@ -53,6 +53,7 @@ pub(crate) fn choose(
     settings: &Settings,
     passed_over: &mut Vec<PassedOver>,
 ) -> Result<Choice, Error> {
+    interfaces::await_carrier();
     let mut offers = offers(library)?.into_iter();
     while let Some(offer) = offers.next() {
         let (provider, quirks) = (offer.provider.clone(), offer.quirks);

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsRawFd;
 
-use fabtrace_fabric::{Access, Buffer, DmaBuf, Location, Write};
+use fabtrace_fabric::{Access, Buffer, DmaBuf, Location};
 use fabtrace_ofi::Survey;
 use support::Program;
 
@@ -71,18 +71,7 @@ fn gpu_memory_is_registered_by_handle_on_every_rail_and_flushed() {
                 .route(rail, &pair.a.fabric.address(pair.a.port, rail));
             let (source, region) = pair.a.lend(100, 1 + rail, Access::Source);
             let target = pair.a.fabric.remote(theirs, rail, gpu.address());
-            pair.post(|fabric| {
-                fabric.post_write(
-                    route,
-                    Write {
-                        source,
-                        region,
-                        target,
-                        immediate: None,
-                    },
-                    1,
-                )
-            });
+            pair.write(route, (source, region), target, None);
             pair.until(|a, _| a.done(1)).1.unwrap();
             pair.post(|fabric| fabric.post_flush(route, target, 2));
             pair.until(|a, _| a.done(2)).1.unwrap();

@@ -1,6 +1,6 @@
 //! The promises of the `Fabric` trait, which every provider must keep.
 
-use fabtrace_fabric::{Access, Completion, Network, Refusal, Write};
+use fabtrace_fabric::{Access, Completion, Network, Refusal};
 
 use crate::pair::{Pair, contents};
 
@@ -30,18 +30,7 @@ fn writes_land(pair: &mut Pair, rail: u8, immediate: Option<u32>) {
     let (room, theirs) = pair.b.lend(LEN + 256, 0, Access::Target);
     let target = pair.b.fabric.remote(theirs, rail, room.address() + 128);
     let route = pair.a.routes[usize::from(rail)];
-    pair.post(|fabric| {
-        fabric.post_write(
-            route,
-            Write {
-                source,
-                region,
-                target,
-                immediate,
-            },
-            1,
-        )
-    });
+    pair.write(route, (source, region), target, immediate);
     pair.until(|a, _| a.done(1)).1.unwrap();
     if let Some(sent) = immediate {
         let seen = pair.until(|_, b| b.seen.pop());

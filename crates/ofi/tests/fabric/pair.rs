@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use fabtrace_fabric::{
     Access, Buffer, Completion, Fabric, Location, Network, Packet, PortId, Refusal, RegionId,
-    Route, Token,
+    Remote, Route, Token, Write,
 };
 
 pub(crate) struct End {
@@ -117,6 +117,24 @@ impl Pair {
         let result =
             self.until(|a, _| Some(post(&mut *a.fabric)).filter(|r| *r != Err(Refusal::Busy)));
         result.unwrap();
+    }
+
+    /// Starts a write from `a`, with token 1.
+    #[track_caller]
+    pub(crate) fn write(
+        &mut self,
+        route: Route,
+        (source, region): (Buffer, RegionId),
+        target: Remote,
+        immediate: Option<u32>,
+    ) {
+        let write = Write {
+            source,
+            region,
+            target,
+            immediate,
+        };
+        self.post(|fabric| fabric.post_write(route, write, 1));
     }
 
     /// As [`Self::post`], for an operation that takes a packet of `bytes`.

@@ -5,7 +5,7 @@ use std::io::Write as _;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::{env, fs, io};
 
-use fabtrace_fabric::{Access, Address, Completion, Write};
+use fabtrace_fabric::{Access, Address, Completion};
 use support::{Job, Program};
 
 use crate::pair::{Pair, contents};
@@ -122,18 +122,7 @@ fn closing_a_port_stops_a_write_that_is_half_done() {
             pair.a.routes[0],
             pair.b.fabric.remote(theirs, 0, room.address()),
         );
-        pair.post(|fabric| {
-            fabric.post_write(
-                route,
-                Write {
-                    source,
-                    region,
-                    target,
-                    immediate: None,
-                },
-                1,
-            )
-        });
+        pair.write(route, (source, region), target, None);
         pair.until(|_, _| (contents(room.part(room.address(), 1).unwrap()) == [1]).then_some(()));
 
         pair.b.fabric.close_port(pair.b.port, &mut pair.b.seen);
@@ -174,18 +163,7 @@ fn a_key_is_dead_once_deregistered() {
         );
         pair.b.fabric.deregister(theirs);
         pair.b.fabric.register(room, Access::Target, None).unwrap();
-        pair.post(|fabric| {
-            fabric.post_write(
-                route,
-                Write {
-                    source,
-                    region,
-                    target,
-                    immediate: None,
-                },
-                1,
-            )
-        });
+        pair.write(route, (source, region), target, None);
         assert!(pair.until(|a, _| a.done(1)).1.is_err());
         assert_eq!(contents(room), [0; 8]);
     });
