@@ -164,11 +164,11 @@ fn the_reference_page_is_current() {
         }
     }
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
-    if std::env::var_os("REGENERATE").is_some() {
+    if std::env::var_os("BLESS").is_some() {
         std::fs::write(path, &page).unwrap();
     }
     assert!(
         std::fs::read_to_string(path).unwrap() == page,
-        "docs/settings.md has drifted: run with REGENERATE=1"
+        "docs/settings.md has drifted: run with BLESS=1"
     );
 }
