@@ -113,6 +113,8 @@ impl Job {
     fn command(&self, rank: usize) -> Command {
         let Launch { variables, wrapper } = &self.ranks[rank];
         let mut words = wrapper.clone();
+        let inner = env::var("TEST_WRAPPER").unwrap_or_default();
+        words.extend(inner.split_whitespace().map(OsString::from));
         words.push(
             env::current_exe()
                 .expect("the test binary has a path")

@@ -21,6 +21,7 @@
 //! |---|---|
 //! | `TEST_LIBRARY`, `TEST_COMMAND` | another build of the library or the command |
 //! | `TEST_ENV` | `NAME=VALUE` words for every child, such as `FI_PROVIDER=verbs` |
+//! | `TEST_WRAPPER` | a command that every rank runs under, such as `valgrind --error-exitcode=9` |
 //! | `TEST_SLOWDOWN` | multiplies every deadline, for emulators and valgrind |
 
 mod board;
