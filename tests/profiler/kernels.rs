@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use fabtrace_sink::event::Outcome;
 use nccl_abi::profiler::{self as abi, state};
 
-use crate::host::{COMM, Host, SEND, all_reduce};
+use crate::host::{COMM, Host, RANK, SEND, all_reduce};
 use crate::log::all;
 use crate::operations::{ended_before, ends, outcomes};
 use crate::{BARE, DETAILED, KERNELS, replay};
@@ -106,5 +106,51 @@ fn a_kernel_that_reports_no_channels_has_run_once_a_later_one_has() {
     };
     replay(&[&[BARE, KERNELS]], scenario, |log| {
         assert_eq!(outcomes(log), [(Outcome::Ok, 0), (Outcome::Ok, 2)]);
+    });
+}
+
+#[test]
+fn channels_that_a_send_to_self_has_skewed_are_left_out() {
+    let scenario = |host: &Host| {
+        let comm = host.comm_on(COMM, 1);
+        let before = comm.coll(all_reduce(0));
+        comm.p2p(c"Send", RANK, 1);
+        let after = comm.coll(all_reduce(1));
+        comm.p2p(c"Send", RANK, 2);
+        let blind = comm.coll(all_reduce(2));
+        for (op, channel) in [before, after, blind].map(|op| [(op, 0), (op, 1)]).concat() {
+            comm.end_kernel(comm.kernel(op, channel, GPU_EPOCH), GPU_EPOCH + 1);
+        }
+        host.wait_for_end(blind);
+    };
+    replay(&[&[BARE, KERNELS]], scenario, |log| {
+        assert_eq!(outcomes(log), [2, 0, 1, 0, 0].map(|n| (Outcome::Ok, n)));
+        let (runs, ops) = (all!(log, KernelChannel), all!(log, OpStart));
+        let expected = [(ops[0].op, 0), (ops[0].op, 1), (ops[2].op, 1)];
+        assert!(runs.iter().map(|run| (run.op, run.channel)).eq(expected));
+    });
+}
+
+#[test]
+fn a_channel_caught_ending_before_its_operation_began_is_left_out_from_then_on() {
+    let scenario = |host: &Host| {
+        let comm = host.comm();
+        let began = Instant::now();
+        let gpu_now = || GPU_EPOCH + began.elapsed().as_nanos() as u64;
+        for seq in 0..3 {
+            let op = comm.coll(all_reduce(seq));
+            let child = comm.proxy_op(op, SEND);
+            let stale = if seq == 1 { 1 } else { gpu_now() };
+            for (channel, gpu_ns) in [(0, gpu_now()), (1, stale)] {
+                comm.end_kernel(comm.kernel(op, channel, gpu_ns), gpu_ns);
+            }
+            host.stop(child);
+        }
+        comm.finalize();
+    };
+    replay(&[&[BARE, KERNELS]], scenario, |log| {
+        assert_eq!(outcomes(log), [3, 2, 2].map(|n| (Outcome::Ok, n)));
+        let runs = all!(log, KernelChannel);
+        assert!(runs.iter().map(|run| run.channel).eq([0, 1, 0, 0]));
     });
 }

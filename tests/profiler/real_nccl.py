@@ -26,6 +26,18 @@ CASES = {
 }
 
 
+def all_to_all_among_peers(dist, rank, outputs, inputs):
+    """Leaves out the send to self, after which NCCL misreports kernel channels."""
+    transfers = [
+        dist.P2POp(call, parts[peer], peer)
+        for peer in range(RANKS)
+        if peer != rank
+        for call, parts in ((dist.isend, inputs), (dist.irecv, outputs))
+    ]
+    for request in dist.batch_isend_irecv(transfers):
+        request.wait()
+
+
 def work(store, before_leaving=lambda: None):
     import torch
     import torch.distributed as dist
@@ -40,7 +52,7 @@ def work(store, before_leaving=lambda: None):
         out = torch.empty_like(mine)
         dist.all_gather_into_tensor(out, mine[:count])
         assert torch.equal(out, ranks)
-        dist.all_to_all_single(out.zero_(), mine)
+        all_to_all_among_peers(dist, rank, out.copy_(mine).chunk(RANKS), mine.chunk(RANKS))
         assert torch.equal(out, ranks)
         dist.all_reduce(mine)
         assert bool((mine == total).all())
@@ -53,6 +65,11 @@ def work(store, before_leaving=lambda: None):
     assert bool((mine == total * RANKS**REPLAYS).all())
     # NCCL keeps a communicator for as long as a graph uses it.
     del graph
+
+    dist.all_to_all_single(out, mine.fill_(rank + 1))
+    assert torch.equal(out, ranks)
+    dist.all_reduce(mine)
+    assert bool((mine == total).all())
     before_leaving()
     dist.destroy_process_group()
 
@@ -157,15 +174,23 @@ def check_join(events, ops):
 
 
 def check_kernels(events, ops):
-    """Every channel of every operation has a duration, within its operation's."""
+    """Every channel has a duration within its operation's, until NCCL's counts are skewed."""
     ends = {end["op"]: end for end in events["op_complete"]}
     channels = Counter(run["op"] for run in events["kernel_channel"])
-    assert channels == {id_: op["channels"] for id_, op in ops.items() if not is_copy(op)}
+    skewed, left_out = set(), 0
+    for id_, op in ops.items():
+        if is_copy(op):
+            skewed.add(op["rank"])
+        elif op["rank"] in skewed:
+            left_out += op["channels"] - channels[id_]
+        else:
+            assert channels[id_] == op["channels"], op
+    assert left_out > 0
     for run in events["kernel_channel"]:
         assert run["outcome"] == "ok" and run["gpu_start_ns"] > 0, run
         assert run["end_ns"] - run["start_ns"] == run["gpu_end_ns"] - run["gpu_start_ns"] > 0, run
         assert ends[run["op"]]["start_ns"] < run["end_ns"] <= ends[run["op"]]["end_ns"], run
-    return f"{len(events['kernel_channel'])} kernel channels timed"
+    return f"{channels.total()} kernel channels timed ({left_out} left out after a send to self)"
 
 
 def check(case, folder):

@@ -13,6 +13,7 @@ mod operation;
 mod operations;
 mod profiler;
 mod report;
+mod skew;
 mod span;
 mod table;
 mod tracker;

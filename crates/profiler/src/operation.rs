@@ -7,6 +7,7 @@
 use fabtrace_sink::event::Func;
 
 use crate::report::{Communicator, Task};
+use crate::skew::Channels;
 
 /// Whether an operation will have proxy operations in this process.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -56,6 +57,8 @@ pub(crate) struct Operation {
     pub(crate) launch: u64,
     /// The serial number of the last operation of the launch before.
     pub(crate) after: u32,
+    /// The channels whose times were already wrong when it was enqueued.
+    pub(crate) skewed: Channels,
 
     pub(crate) start_ns: u64,
     pub(crate) enqueued: bool,
@@ -67,6 +70,8 @@ pub(crate) struct Operation {
     pub(crate) gpu_wait_ns: Option<u64>,
     pub(crate) proxy_ops: Children,
     pub(crate) kernels: Children,
+    /// Channels that reported another operation's times, and so are not its children.
+    pub(crate) skewed_kernels: u32,
     /// A child's end was not seen.
     pub(crate) lost_child: bool,
     /// For how many ticks in a row only doubt has kept it open.
@@ -106,12 +111,13 @@ impl Operation {
         self.proxy_ops.open > 0 || self.kernels.open > 0
     }
 
-    /// Every child that it can have has ended.
+    /// It had children, and every one that it can have has ended.
     pub(crate) fn is_over(&self) -> bool {
-        !self.has_open_children()
+        self.children() > 0
+            && !self.has_open_children()
             && match self.kernels_due {
                 0 => self.proxy_ops.started >= self.proxy_ops_due.into(),
-                due => self.kernels.started >= due.into(),
+                due => self.channels_heard() >= due.into(),
             }
     }
 
@@ -119,9 +125,20 @@ impl Operation {
     pub(crate) fn awaits_child(&self) -> bool {
         match (self.kernels_due, self.func) {
             (0, _) => self.network == Network::Certain && self.proxy_ops.started == 0,
-            (_, Func::Send | Func::Recv) => self.kernels.started == 0,
-            (due, _) => self.kernels.started < due.into(),
+            (_, Func::Send | Func::Recv) => self.channels_heard() == 0,
+            (due, _) => self.channels_heard() < due.into(),
         }
+    }
+
+    /// Whether its kernel cannot end before the proxy has been told of it.
+    pub(crate) fn kernel_needs_proxy(&self) -> bool {
+        use Func::{AllGather, AllReduce, Recv, ReduceScatter};
+        self.proxy_ops.started > 0
+            && matches!(self.func, AllReduce | AllGather | ReduceScatter | Recv)
+    }
+
+    fn channels_heard(&self) -> u32 {
+        self.kernels.started.saturating_add(self.skewed_kernels)
     }
 
     pub(crate) fn became_active(&mut self, time_ns: u64) {

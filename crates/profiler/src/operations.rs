@@ -5,12 +5,13 @@
 //! while, and never while anything launched before it or with it is under way.
 
 use fabtrace_sink::Text;
-use fabtrace_sink::event::{Func, OpComplete, OpStart, Outcome, StepState};
+use fabtrace_sink::event::{Func, KernelChannel, OpComplete, OpStart, Outcome, StepState};
 use fabtrace_sink::runtime::Emitter;
 
 use crate::id::{Id, Tag};
 use crate::operation::{Network, Operation};
 use crate::report::{Communicator, Task};
+use crate::skew::Channels;
 use crate::table::Table;
 
 const MAX_OPEN: usize = 1 << 14;
@@ -42,6 +43,10 @@ pub(crate) struct Operations {
     networked: u32,
     /// An operation was seen to have no child.
     childless: bool,
+    /// The channels that a send to self has skewed, for the operations that follow it.
+    skewed: Channels,
+    /// The channels that were caught giving wrong times, for every operation.
+    caught: Channels,
     unfinished: u64,
 }
 
@@ -60,6 +65,8 @@ impl Operations {
             proxy_end_ns: 0,
             networked: 0,
             childless: false,
+            skewed: Channels::default(),
+            caught: Channels::default(),
             unfinished: 0,
         }
     }
@@ -83,9 +90,13 @@ impl Operations {
             seq: task.seq.unwrap_or_else(|| self.next_p2p(task)),
             launch: self.launch,
             after: self.launch_follows,
+            skewed: self.skewed,
             start_ns: out.now_ns(),
             ..Operation::new(task, &self.comm, self.kernel_events)
         };
+        if op.network == Network::Never {
+            self.skewed.insert_first(task.channels.max(1));
+        }
         let (seq, bytes) = (op.seq, op.bytes);
         let id = self.home.with(Tag::Op, self.open.insert(op));
         out.emit(|| OpStart {
@@ -183,25 +194,44 @@ impl Operations {
         }
     }
 
-    pub(crate) fn kernel_started(&mut self, id: Id) {
-        if let Some(op) = self.get(id) {
-            op.kernels.start();
-            op.quiet_ticks = 0;
+    /// Counts a kernel channel, and returns whether its times can be its own.
+    pub(crate) fn kernel_started(&mut self, out: &mut Emitter, id: Id, channel: u8) -> bool {
+        let (skewed, is_caught) = (self.skewed, self.caught.contains(channel));
+        let Some(op) = self.get(id) else {
+            return !is_caught && !skewed.contains(channel);
+        };
+        op.quiet_ticks = 0;
+        if is_caught || op.skewed.contains(channel) {
+            op.skewed_kernels = op.skewed_kernels.saturating_add(1);
+            self.finish_if_over(out, id);
+            return false;
         }
+        op.kernels.start();
+        true
     }
 
-    pub(crate) fn kernel_ended(
-        &mut self,
-        out: &mut Emitter,
-        id: Id,
-        (start_ns, end_ns): (u64, u64),
-        outcome: Outcome,
-    ) {
+    /// Takes a kernel channel back if it ended too early to be the operation's own, and returns
+    /// whether it did. This catches skew that began while NCCL was asked for nothing.
+    pub(crate) fn disown_kernel(&mut self, out: &mut Emitter, id: Id, run: &KernelChannel) -> bool {
+        let is_too_early =
+            |op: &&mut Operation| op.kernel_needs_proxy() && run.end_ns < op.start_ns;
+        let Some(op) = self.get(id).filter(is_too_early) else {
+            return false;
+        };
+        op.kernels.end();
+        op.kernels.started = op.kernels.started.saturating_sub(1);
+        op.skewed_kernels = op.skewed_kernels.saturating_add(1);
+        self.caught.insert(run.channel);
+        self.finish_if_over(out, id);
+        true
+    }
+
+    pub(crate) fn kernel_ended(&mut self, out: &mut Emitter, id: Id, run: &KernelChannel) {
         let Some(op) = self.get(id) else { return };
         op.kernels.end();
-        op.lost_child |= outcome != Outcome::Ok;
-        op.became_active(start_ns);
-        op.end_ns = op.end_ns.max(end_ns);
+        op.lost_child |= run.outcome != Outcome::Ok;
+        op.became_active(run.start_ns);
+        op.end_ns = op.end_ns.max(run.end_ns);
         self.finish_if_over(out, id);
     }
 

@@ -11,6 +11,7 @@ use crate::gpu_clock::GpuClock;
 use crate::id::{Id, Tag};
 use crate::operations::Operations;
 use crate::report::{Call, Communicator, ProxyOp, State, Task, Transfer};
+use crate::skew;
 use crate::span::{Detail, Kernel, Span};
 use crate::table::Table;
 
@@ -178,8 +179,11 @@ impl Tracker {
     }
 
     pub(crate) fn kernel(&mut self, op: Id, channel: u8, gpu_start_ns: u64) -> Id {
+        if !self.ops.kernel_started(&mut self.out, op, channel) {
+            skew::warn();
+            return Id::NONE;
+        }
         self.observe(gpu_start_ns);
-        self.ops.kernel_started(op);
         let kernel = Kernel {
             channel,
             seen_ns: self.out.now_ns(),
@@ -334,11 +338,12 @@ impl Tracker {
     }
 
     fn complete_kernel(&mut self, op: Id, kernel: &Kernel) {
-        let event = kernel.event(op, &self.clock, self.out.now_ns());
-        self.unfinished += u64::from(event.outcome != Outcome::Ok);
-        self.out.emit(|| event);
-        let times = (event.start_ns, event.end_ns);
-        self.ops
-            .kernel_ended(&mut self.out, op, times, event.outcome);
+        let run = kernel.event(op, &self.clock, self.out.now_ns());
+        if self.ops.disown_kernel(&mut self.out, op, &run) {
+            return skew::warn();
+        }
+        self.unfinished += u64::from(run.outcome != Outcome::Ok);
+        self.out.emit(|| run);
+        self.ops.kernel_ended(&mut self.out, op, &run);
     }
 }
