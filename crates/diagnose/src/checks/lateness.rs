@@ -21,6 +21,11 @@ const MIN_COST: f64 = 0.1;
 /// How many times as late as any of the rest a straggler is.
 const MIN_CONTRAST: f64 = 5.0;
 
+/// Cores are short where a rank's proxy is away for more than this share of the time.
+const CROWDED: f64 = 0.1;
+/// How many times in a row a rank may then have to wait for a core, by bad luck alone.
+const UNLUCKY_TURNS: f64 = 4.0;
+
 pub(super) fn find(job: &Job) -> Vec<Finding> {
     let mut findings: Vec<Finding> = not_polling(job).into_iter().collect();
     if job.comms.is_empty() {
@@ -40,6 +45,16 @@ pub(super) fn find(job: &Job) -> Vec<Finding> {
         }
     }
     findings
+}
+
+/// The lateness that the scheduler alone may cause. On overloaded cores it favours no rank for
+/// long, but long enough to fill a short record.
+fn jitter(process: &Process) -> Seconds {
+    let time = &process.time;
+    match time.share(Activity::NotPolling) > CROWDED {
+        true => UNLUCKY_TURNS * time.spent(Activity::NotPolling) / time.poll_gaps as f64,
+        false => 0.0,
+    }
 }
 
 /// One rank's late arrivals: when, and by how much.
@@ -90,6 +105,7 @@ fn by_arrival(job: &Job, comm: &Comm) -> Option<(f64, Finding)> {
     let span = stats::max(times.iter().copied())? - began;
 
     tallies.sort_by(|a, b| b.total.total_cmp(&a.total));
+    let jitter = stats::median(seats.iter().map(|seat| jitter(&job[seat.who])))?;
     let steady = |tally: &Tally<'_>| {
         let quarter =
             |&(time, _): &(Seconds, Seconds)| ((time - began) / span * 4.0).min(3.0) as u8;
@@ -97,7 +113,7 @@ fn by_arrival(job: &Job, comm: &Comm) -> Option<(f64, Finding)> {
         // One long pause does not make up for many slight ones.
         let typical = stats::median(tally.late.iter().map(|late| late.1)).unwrap_or_default();
         let cost = typical * tally.late.len() as f64 / span;
-        throughout && tally.late.len() >= MIN_TIMES && cost >= MIN_COST
+        throughout && tally.late.len() >= MIN_TIMES && cost >= MIN_COST && typical >= jitter
     };
     let few = (1..=tallies.len() / 2)
         .take_while(|&few| steady(&tallies[few - 1]))
@@ -165,7 +181,8 @@ fn by_idleness(job: &Job) -> Option<Finding> {
     let time = &job[who].time;
     let steady =
         time.rests >= MIN_TIMES && time.usual_rest * time.rests as f64 >= time.total() / 3.0;
-    (steady && job.recorded().all(|(_, p)| alike(p))).then(|| {
+    let jitter = stats::median(job.recorded().map(|(_, process)| jitter(process)))?;
+    (steady && time.usual_rest >= jitter && job.recorded().all(|(_, p)| alike(p))).then(|| {
         let summary = format!("{} steadily keeps the other ranks waiting.", job.name(who));
         Finding::new(Kind::Straggler, summary, ADVICE)
             .blaming(job.blame(&[who]))

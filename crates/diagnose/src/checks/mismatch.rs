@@ -23,7 +23,7 @@ enum Place {
 }
 
 /// What must be the same on every rank.
-type Call = (Func, u64, Option<i32>);
+type Call = (Func, u64, u64, Option<i32>);
 
 /// One rank's operation, by its index.
 #[derive(Debug, Clone, Copy)]
@@ -44,23 +44,22 @@ impl<'a> Called<'a> {
 }
 
 fn call(op: &Op) -> Call {
-    (op.func, op.bytes, op.peer)
+    (op.func, op.seq, op.bytes, op.peer)
 }
 
-/// The earliest disagreement. Different sizes are wrong even if the job ran on; a different order
-/// is believed only if it has `stopped`.
-pub(super) fn find(job: &Job, stopped: bool) -> Option<Finding> {
+/// The earliest disagreement. It need not stop the job: NCCL moves whatever bytes line up.
+pub(super) fn find(job: &Job) -> Option<Finding> {
     let disagreements = job.numbered_comms().flat_map(|comm| {
         let mut first_calls = FxHashMap::default();
         let mut disputed = BTreeMap::<Place, Vec<Called<'_>>>::new();
-        for (place, called) in calls(job, comm, stopped) {
+        for (place, called) in calls(job, comm) {
             let made = call(called.op());
             if *first_calls.entry(place).or_insert(made) != made {
                 disputed.entry(place).or_default();
             }
         }
         if !disputed.is_empty() {
-            for (place, called) in calls(job, comm, stopped) {
+            for (place, called) in calls(job, comm) {
                 disputed.entry(place).and_modify(|all| all.push(called));
             }
         }
@@ -77,7 +76,7 @@ pub(super) fn find(job: &Job, stopped: bool) -> Option<Finding> {
 }
 
 /// Each rank's collectives, under every place that is known for them.
-fn calls<'a>(job: &'a Job, comm: &'a Comm, by_order: bool) -> Vec<(Place, Called<'a>)> {
+fn calls<'a>(job: &'a Job, comm: &'a Comm) -> Vec<(Place, Called<'a>)> {
     let mut calls = Vec::new();
     for seat in job.seats(comm) {
         let mut next_place = seat.member.from_first.then_some(Place::First);
@@ -87,7 +86,7 @@ fn calls<'a>(job: &'a Job, comm: &'a Comm, by_order: bool) -> Vec<(Place, Called
                 let called = Called { seat, at };
                 calls.push((Place::At(func, seq), called));
                 let place = next_place.replace(Place::After(func, seq));
-                calls.extend(place.filter(|_| by_order).map(|place| (place, called)));
+                calls.extend(place.map(|place| (place, called)));
             }
         }
     }

@@ -23,8 +23,11 @@ fn stoppage(job: &Job) -> Vec<Finding> {
     let hang = hang::find(job);
     let failure = failure::find(job);
     let stopped = hang.is_some() || failure.is_some();
-    let mut findings = match (mismatch::find(job, stopped), hang, failure) {
-        (Some(mismatch), ..) => vec![mismatch],
+    let mut findings = match (mismatch::find(job), hang, failure) {
+        (Some(mismatch), ..) if stopped => vec![mismatch],
+        (Some(mismatch), ..) => vec![mismatch.because(
+            "The job was not seen to stop. If it ran on, its results are wrong from there.",
+        )],
         (None, Some(hang), Some(failure)) if failure.kind == Kind::Failed => {
             match failure::is_fault_of_its_own(job) {
                 true if hang.kind == Kind::CannotTell => vec![failure],

@@ -63,7 +63,7 @@ pub(super) fn all(job: &Job, healthy: bool) -> Vec<String> {
     if healthy {
         if let Some(names) = which(&|process| process.liveness == Liveness::Dead) {
             notes.push(format!(
-                "{names} ended without exiting, with no long wait before that."
+                "A signal or a crash ended {names}, with no long wait before that."
             ));
         }
         if let Some(names) = which(&|process| process.liveness == Liveness::Stopped) {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use fabtrace_recorder::Recording;
+use fabtrace_recorder::{Part, Recording};
 use fabtrace_sink::event::{Func, OpStart, Outcome, RecvComplete, SendComplete};
 use fabtrace_sink::{Event, Text};
 use rustc_hash::FxHashMap;
@@ -159,6 +159,8 @@ struct Entry {
 #[derive(Debug)]
 pub(super) struct Builder {
     clock: Clock,
+    /// No event after this is missing from the ring.
+    unbroken_from: Seconds,
     members: Vec<Member>,
     /// A communicator's id may be used again after it has closed; the latest use wins.
     index: FxHashMap<(u64, i32), (usize, Seconds)>,
@@ -167,8 +169,15 @@ pub(super) struct Builder {
 
 impl Builder {
     pub(super) fn new(recording: &Recording, clock: Clock) -> Self {
+        let torn =
+            (recording.gaps.iter()).any(|gap| matches!(gap.part, Part::File | Part::Records));
         let mut builder = Self {
             clock,
+            unbroken_from: match recording.moment.overwritten_ns {
+                _ if torn => f64::MAX,
+                0 => f64::MIN,
+                overwritten => clock.at(overwritten),
+            },
             members: Vec::new(),
             index: FxHashMap::default(),
             ops: FxHashMap::default(),
@@ -232,11 +241,8 @@ impl Builder {
         ends.sort_by(f64::total_cmp);
 
         let first_kept = entries.len().saturating_sub(MAX_OPS);
-        let unbroken_from = match self.clock.0.overwritten_ns {
-            0 => f64::MIN,
-            overwritten => self.clock.at(overwritten),
-        };
-        let complete = first_kept == 0 && self.clock.0.overwritten_ns == 0;
+        let unbroken_from = self.unbroken_from;
+        let complete = first_kept == 0 && unbroken_from == f64::MIN;
         let mut unbroken = vec![false; self.members.len()];
         let mut last_seq = FxHashMap::default();
         for (at, mut entry) in entries.into_iter().enumerate() {

@@ -74,6 +74,17 @@ fn a_rank_that_skips_a_collective_and_goes_on_is_a_mismatch() {
 }
 
 #[test]
+fn a_mismatch_is_found_even_if_the_job_runs_on() {
+    let (mut scene, world) = trained(4);
+    scene.post_without(&world, &[1]);
+    scene.post(&world, 1, Func::AllGather, 64);
+    scene.train(&world, 5);
+    let report = scene.diagnose();
+    assert_finds(&report, Kind::Mismatch, Some(1));
+    assert_says(&report, "its results are wrong");
+}
+
+#[test]
 fn a_different_size_is_named_only_against_a_majority() {
     for (ranks, culprit) in [(4, Some(1)), (2, None)] {
         let (mut scene, world) = trained(ranks);

@@ -44,6 +44,18 @@ fn lateness_that_moves_about_or_happens_once_is_no_finding() {
 }
 
 #[test]
+fn lateness_that_a_shortage_of_cores_explains_is_no_finding() {
+    let gap = PollGap {
+        dev: 0,
+        duration_ns: 10 * MS,
+    };
+    assert_healthy(&train_with(Scene::new(1, 4, 4), |scene, _| {
+        scene.ranks[3].now += 20 * MS;
+        scene.ranks.iter_mut().for_each(|rank| rank.emit(gap));
+    }));
+}
+
+#[test]
 fn a_rank_that_was_kept_waiting_elsewhere_is_not_late_itself() {
     let mut scene = Scene::new(1, 6, 1);
     let pair = scene.comm("pair", vec![0, 5], true);
