@@ -4,9 +4,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, iter};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use fabtrace_driver::workers::{self, Workers};
 use fabtrace_settings::Settings;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::messages::{Assignment, News, Plan, Report};
 
@@ -15,12 +16,15 @@ use super::messages::{Assignment, News, Plan, Report};
 pub(super) struct Ranks(Workers<News>);
 
 impl Ranks {
-    /// Starts the ranks and connects them in a ring. `prepare` may change each one's command.
-    pub(super) fn start(plan: &Plan, mut prepare: impl FnMut(usize, &mut Command)) -> Result<Self> {
+    /// Starts the ranks and connects them in a ring. `prepare` may change each command in turn.
+    pub(super) fn start(
+        plan: &Plan,
+        mut prepare: impl FnMut(&mut Command) -> Result<()>,
+    ) -> Result<Self> {
         let mut workers = Workers::new("rank");
         for rank in 0..plan.ranks {
             let mut command = command(plan, rank)?;
-            prepare(rank, &mut command);
+            prepare(&mut command)?;
             workers.spawn(&mut command)?;
             workers.tell(
                 rank,
@@ -44,12 +48,25 @@ impl Ranks {
         self.0.pids()
     }
 
+    /// Waits until the rank with the fault has come to its iteration.
+    pub(super) fn wait_for_cue(&mut self) -> Result<()> {
+        match self.0.hear()? {
+            (_, News::Cue) => Ok(()),
+            (rank, news) => bail!("rank {rank} spoke out of turn: {news:?}"),
+        }
+    }
+
+    pub(super) fn signal(&self, rank: usize, signal: Signal) -> Result<()> {
+        let pid = Pid::from_raw(self.pids()[rank].try_into()?).context("a rank has no pid")?;
+        Ok(kill_process(pid, signal)?)
+    }
+
     /// Waits until all have finished their work. It is an error if one ends first.
     pub(super) fn reports(&mut self) -> Result<Vec<Report>> {
         let count = self.pids().len();
         let heard = iter::repeat_with(|| match self.0.hear()? {
             (_, News::Finished(report)) => Ok(report),
-            (rank, News::Listening { .. }) => bail!("rank {rank} listened twice"),
+            (rank, news) => bail!("rank {rank} spoke out of turn: {news:?}"),
         });
         heard.take(count).collect()
     }

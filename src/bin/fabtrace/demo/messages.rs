@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::fault::Fault;
+
 /// What all ranks do.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Plan {
@@ -19,6 +21,7 @@ pub(super) struct Plan {
     pub(super) length: Length,
     /// The sleep before each iteration.
     pub(super) pause: Duration,
+    pub(super) fault: Option<Fault>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -35,7 +38,11 @@ pub(super) struct Assignment {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum News {
-    Listening { handle: Vec<u8> },
+    Listening {
+        handle: Vec<u8>,
+    },
+    /// The rank with the fault has come to [`Fault::iteration`].
+    Cue,
     Finished(Report),
 }
 

@@ -2,10 +2,14 @@
 //!
 //! The command starts copies of itself as ranks (`launch`), tells them what to do (`messages`) and
 //! prints what they report (`summary`). Each rank (`rank`) plays NCCL against the plugin's C tables
-//! (`ring`).
+//! (`ring`). With a `fault`, the command runs a `drill` instead, on a `network` of its own if the
+//! fault needs one.
 
+mod drill;
+mod fault;
 mod launch;
 mod messages;
+mod network;
 mod rank;
 mod ring;
 mod summary;
@@ -14,8 +18,10 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::builder::ArgPredicate::IsPresent;
 use fabtrace_settings::{Loaded, parse};
 
+use self::fault::Fault;
 use self::launch::Ranks;
 use self::messages::{Length, Plan};
 use self::summary::Summary;
@@ -23,13 +29,21 @@ use self::summary::Summary;
 /// Run a checked ring all-reduce among local processes, with no GPU
 ///
 /// The ranks talk over loopback through the same C tables that NCCL calls. Each leaves a Perfetto
-/// trace in FABTRACE_DIR, unless FABTRACE_SINKS chooses other sinks.
+/// trace in FABTRACE_DIR, unless FABTRACE_SINKS chooses other sinks. With --fault,
+/// something really goes wrong, and the diagnosis is printed.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   fabtrace demo
+  fabtrace demo --fault hang
   fabtrace demo --ranks 8 --rails 4 --sizes 64K,16M
   FABTRACE_SINKS=recorder,prometheus fabtrace demo --duration 1min --pause 10ms")]
 pub(crate) struct Args {
+    /// Inject a fault, and print the diagnosis
+    #[arg(long, conflicts_with_all = ["iterations", "duration", "hold"])]
+    fault: Option<fault::Kind>,
+    /// Decides which rank the fault strikes, and when [default: random]
+    #[arg(long, value_name = "N", requires = "fault")]
+    seed: Option<u64>,
     /// How many processes take part
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = |text: &str| parse::integer(2..=64)(text))]
     ranks: usize,
@@ -44,6 +58,7 @@ pub(crate) struct Args {
         default_value = "4K,256K,4M"
     )]
     #[arg(value_parser = |text: &str| parse::size(1..=1 << 30)(text))]
+    #[arg(default_value_if("fault", IsPresent, "128K"))]
     sizes: Vec<usize>,
     /// How many iterations to run
     #[arg(long, value_name = "N", default_value_t = 10)]
@@ -56,11 +71,12 @@ pub(crate) struct Args {
     /// Sleep this long before each iteration, as a job computes
     #[arg(long, value_name = "TIME", default_value = "0s")]
     #[arg(value_parser = |text: &str| parse::duration(Duration::ZERO)(text))]
+    #[arg(default_value_if("fault", IsPresent, "10ms"))]
     pause: Duration,
     /// After the summary, keep the ranks alive until the input is closed
     #[arg(long)]
     hold: bool,
-    /// Print the summary as one line of JSON
+    /// Print the summary or the diagnosis as one line of JSON
     #[arg(long)]
     json: bool,
     /// Be one of the ranks
@@ -78,18 +94,29 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(error) = errors.into_iter().next() {
         return Err(error.into());
     }
+    let rails = args.rails.or(settings.force_num_rails).unwrap_or(2);
+    let seed = args.seed.unwrap_or_else(|| fastrand::u64(..10_000));
+    let fault = (args.fault).map(|kind| Fault::new(kind, seed, args.ranks, rails));
     let plan = Plan {
         comm: fastrand::u64(1..),
         ranks: args.ranks,
-        rails: args.rails.or(settings.force_num_rails).unwrap_or(2),
+        rails,
         counts: (args.sizes.iter())
             .map(|size| size.div_ceil(ring::ELEMENT))
             .collect(),
-        length: (args.duration).map_or(Length::Iterations(args.iterations), Length::Time),
+        length: match (fault, args.duration) {
+            (Some(_), _) => Length::Iterations(drill::MAX_ITERATIONS),
+            (None, Some(duration)) => Length::Time(duration),
+            (None, None) => Length::Iterations(args.iterations),
+        },
         pause: args.pause,
+        fault,
     };
+    if let Some(fault) = fault {
+        return drill::run(&plan, fault, &settings, args.json).map(|()| ExitCode::SUCCESS);
+    }
 
-    let mut ranks = Ranks::start(&plan, |_, _| {})?;
+    let mut ranks = Ranks::start(&plan, |_| Ok(()))?;
     let reports = ranks.reports()?;
     let pids = ranks.pids();
     let show = || Summary::new(&plan, &reports, pids, &settings.dir).print(args.json);

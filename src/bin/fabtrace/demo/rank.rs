@@ -8,6 +8,7 @@ use fabtrace_driver::profiler::{Communicator, Profiler};
 use fabtrace_driver::{Plugin, Table, workers};
 use nccl_net_fabtrace::{ncclNetPlugin_v12, ncclProfiler_v6};
 
+use super::fault::{Fault, Kind};
 use super::messages::{Assignment, Length, News, Plan, Report};
 use super::ring::Ring;
 
@@ -51,10 +52,15 @@ fn work(ring: &mut Ring, plan: &Plan) -> Result<Report> {
     let mut data = Vec::new();
     let began = Instant::now();
     let mut iterations = 0;
+    let fault = plan.fault.filter(|fault| fault.rank == ring.rank());
     loop {
         iterations += 1;
         thread::sleep(plan.pause);
-        for (&count, time) in plan.counts.iter().zip(&mut times) {
+        let counts = match fault {
+            Some(fault) => &misbehave(fault, iterations, &plan.counts)?,
+            None => &plan.counts,
+        };
+        for (&count, time) in counts.iter().zip(&mut times) {
             *time += checked_all_reduce(ring, &mut data, count)?;
         }
         let last = match plan.length {
@@ -69,6 +75,22 @@ fn work(ring: &mut Ring, plan: &Plan) -> Result<Report> {
             });
         }
     }
+}
+
+/// Does this rank's part of its fault before an iteration, and gives the counts to use in it.
+fn misbehave(fault: Fault, iteration: usize, counts: &[usize]) -> Result<Vec<usize>> {
+    let mut counts = counts.to_vec();
+    let now = iteration == fault.iteration;
+    if now {
+        workers::write(&News::Cue)?;
+    }
+    match fault.kind {
+        Kind::Straggler => thread::sleep(fault.delay),
+        Kind::Mismatch if now => counts[0] = fault.other_count(counts[0]),
+        Kind::Hang if now => workers::wait_for_dismissal()?,
+        _ => {}
+    }
+    Ok(counts)
 }
 
 /// Sums a pattern that differs by rank, element and collective, and checks every element.

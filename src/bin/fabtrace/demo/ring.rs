@@ -33,6 +33,9 @@ impl Ring {
         profiler: Profiler,
     ) -> Result<Self> {
         let most = plan.counts.iter().copied().max().unwrap_or(1);
+        let most = plan
+            .fault
+            .map_or(most, |fault| fault.other_count(most).max(most));
         let room = most.div_ceil(plan.ranks) * ELEMENT;
         Ok(Self {
             rank,
