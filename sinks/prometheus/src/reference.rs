@@ -16,7 +16,7 @@ fn page() -> Result<String, std::fmt::Error> {
     let mut page = String::from(
         "# Metrics\n\n\
          <!-- Generated from sinks/prometheus/src/table.rs: \
-         UPDATE_DOCS=1 cargo test -p fabtrace-prometheus -->\n\n\
+         BLESS=1 cargo test -p fabtrace-prometheus -->\n\n\
          What the [Prometheus sink](prometheus.md) serves for each process. A series with a \
          `device` or `function` label appears when it is first used; all others start at 0.\n\n\
          | Metric | Type | Labels | Meaning |\n|---|---|---|---|\n",
@@ -61,11 +61,11 @@ fn page() -> Result<String, std::fmt::Error> {
 fn the_reference_page_is_current() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/metrics.md");
     let page = page().unwrap();
-    if env::var_os("UPDATE_DOCS").is_some() {
+    if env::var_os("BLESS").is_some() {
         fs::write(path, &page).unwrap();
     }
     assert!(
         fs::read_to_string(path).unwrap() == page,
-        "docs/metrics.md has drifted: run UPDATE_DOCS=1 cargo test -p fabtrace-prometheus"
+        "docs/metrics.md has drifted: run BLESS=1 cargo test -p fabtrace-prometheus"
     );
 }
