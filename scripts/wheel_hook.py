@@ -13,6 +13,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 COMMAND = "target/dist/bin/fabtrace"
 LIBRARY = "target/dist/lib/libnccl-net-fabtrace.so"
+# The other files, and their folders under the environment's prefix.
+DATA = {
+    LIBRARY: "lib/fabtrace",
+    "sinks/core/include/*.h": "include",
+    "dashboards/*": "share/fabtrace/dashboards",
+}
 # What every glibc system has. libfabric, LTTng and CUDA are loaded only when they are used.
 EVERYWHERE = re.compile(r"(ld-linux[\w-]*|lib(c|dl|gcc_s|m|pthread|rt|util))\.so\.\d+")
 
@@ -37,4 +43,6 @@ class NativeBuild(BuildHookInterface):  # type: ignore[type-arg]
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-manylinux_2_{glibc}_{platform.machine()}"
         build_data["shared_scripts"][COMMAND] = "fabtrace"
-        build_data["shared_data"][LIBRARY] = f"lib/fabtrace/{Path(LIBRARY).name}"
+        for pattern, folder in DATA.items():
+            for file in Path(self.root).glob(pattern):
+                build_data["shared_data"][str(file)] = f"{folder}/{file.name}"
