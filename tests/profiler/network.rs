@@ -50,7 +50,8 @@ fn retries_make_one_step_with_each_state_once_and_only_fresh_sizes() {
         let op = comm.coll(all_reduce(0));
         let [send, recv] = [SEND, RECV].map(|direction| comm.proxy_op(op, direction));
 
-        let step = (0..1000).map(|_| comm.step(recv, 0)).last().unwrap();
+        let step = comm.step(recv, 0);
+        (0..1000).for_each(|_| assert_eq!(comm.step(recv, 0), step));
         host.state(step, state::RECV_WAIT, STALE);
         host.state(step, state::RECV_FLUSH_WAIT, 100);
         host.state(step, state::RECV_WAIT, STALE);
