@@ -91,20 +91,18 @@ impl Chrome {
 impl Canvas for Chrome {
     fn track(&mut self, track: &Track<'_>) {
         let name = ("name", Value::Text(track.name));
+        let order = ("sort_index", Value::Signed(track.order.into()));
         match track.kind {
             TrackKind::Process { pid, label } => {
                 self.pid = pid;
                 self.counters.clear();
                 self.metadata(track.id, "process_name", name);
+                self.metadata(track.id, "process_sort_index", order);
                 self.metadata(track.id, "process_labels", ("labels", Value::Text(label)));
             }
             TrackKind::Slices => {
                 self.metadata(track.id, "thread_name", name);
-                self.metadata(
-                    track.id,
-                    "thread_sort_index",
-                    ("sort_index", Value::Signed(track.order.into())),
-                );
+                self.metadata(track.id, "thread_sort_index", order);
             }
             TrackKind::Bytes | TrackKind::Count => {
                 _ = self.counters.insert(track.id, track.name.to_owned())

@@ -144,6 +144,20 @@ fn clocks_that_agree_are_left_alone() {
 }
 
 #[test]
+fn no_drift_is_made_up_where_an_offset_will_do() {
+    let summary = aligned(&Ring {
+        ahead: |rank, _| rank as f64 * 80e3,
+        ..Ring::default()
+    });
+    assert!(
+        summary
+            .processes
+            .iter()
+            .all(|process| process.clock.drift_ppm == 0.0)
+    );
+}
+
+#[test]
 fn messages_one_way_are_put_in_order_but_give_no_bound() {
     let dir = run(&Ring {
         eager: true,

@@ -26,10 +26,8 @@ mod packet {
 
 mod snapshot {
     pub(super) const CLOCKS: u32 = 1;
-    pub(super) const PRIMARY_CLOCK: u32 = 2;
     pub(super) const CLOCK_ID: u32 = 1;
     pub(super) const CLOCK_TIMESTAMP: u32 = 2;
-    pub(super) const REALTIME: u64 = 1;
     pub(super) const BOOTTIME: u64 = 6;
     /// The first id that a sequence may define for itself.
     pub(super) const OURS: u64 = 64;
@@ -50,7 +48,9 @@ mod descriptor {
     pub(super) const COUNTER: u32 = 8;
     pub(super) const CHILD_ORDERING: u32 = 11;
     pub(super) const SIBLING_ORDER_RANK: u32 = 12;
+    pub(super) const PROCESS_ORDERING: u32 = 19;
     pub(super) const EXPLICIT_ORDER: u64 = 3;
+    pub(super) const EXPLICIT_PROCESSES: u64 = 1;
     pub(super) const PROCESS_PID: u32 = 1;
     pub(super) const PROCESS_NAME: u32 = 6;
     pub(super) const PROCESS_LABELS: u32 = 8;
@@ -122,7 +122,15 @@ impl Encoder {
 
     /// Starts a trace that says that it was made from others.
     pub fn merged() -> Self {
-        Self::new(Destination::File { sequence: 0 }, None)
+        let mut this = Self::new(Destination::File { sequence: 0 }, None);
+        // Track 0 stands for the whole trace. Older viewers ignore this, and put the busiest first.
+        this.packet(|out| {
+            out.message(packet::TRACK_DESCRIPTOR, |out| {
+                out.number(descriptor::UUID, 0);
+                out.number(descriptor::PROCESS_ORDERING, descriptor::EXPLICIT_PROCESSES);
+            });
+        });
+        this
     }
 
     fn new(destination: Destination, process: Option<u64>) -> Self {
@@ -144,28 +152,22 @@ impl Encoder {
     /// Makes the packets that follow independent of the names and clock given so far.
     pub fn restart(&mut self) {
         self.names.clear();
-        let (clock, readings) = match self.destination {
-            Destination::File { .. } => (snapshot::REALTIME, vec![(snapshot::REALTIME, 0)]),
-            Destination::Service { time_ns, boot_ns } => (
-                snapshot::OURS,
-                vec![(snapshot::OURS, time_ns), (snapshot::BOOTTIME, boot_ns)],
-            ),
-        };
+        let destination = self.destination;
         self.packet(|out| {
             out.number(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
+            let Destination::Service { time_ns, boot_ns } = destination else {
+                return;
+            };
             out.message(packet::CLOCK_SNAPSHOT, |out| {
-                for (id, reading) in readings {
+                for (id, reading) in [(snapshot::OURS, time_ns), (snapshot::BOOTTIME, boot_ns)] {
                     out.message(snapshot::CLOCKS, |out| {
                         out.number(snapshot::CLOCK_ID, id);
                         out.number(snapshot::CLOCK_TIMESTAMP, reading);
                     });
                 }
-                if clock == snapshot::REALTIME {
-                    out.number(snapshot::PRIMARY_CLOCK, clock);
-                }
             });
             out.message(packet::DEFAULTS, |out| {
-                out.number(packet::TIMESTAMP_CLOCK_ID, clock)
+                out.number(packet::TIMESTAMP_CLOCK_ID, snapshot::OURS)
             });
         });
     }
@@ -285,6 +287,10 @@ impl Canvas for Encoder {
 
 fn put_track(out: &mut Vec<u8>, track: &Track<'_>) {
     out.number(descriptor::UUID, track.id);
+    out.number(
+        descriptor::SIBLING_ORDER_RANK,
+        i64::from(track.order) as u64,
+    );
     if let TrackKind::Process { pid, label } = track.kind {
         out.message(descriptor::PROCESS, |out| {
             out.number(descriptor::PROCESS_PID, pid.into());
@@ -296,10 +302,6 @@ fn put_track(out: &mut Vec<u8>, track: &Track<'_>) {
     } else {
         out.number(descriptor::PARENT_UUID, track.parent);
         out.bytes(descriptor::NAME, track.name.as_bytes());
-        out.number(
-            descriptor::SIBLING_ORDER_RANK,
-            i64::from(track.order) as u64,
-        );
     }
     let mut counter = |unit| {
         out.message(descriptor::COUNTER, |out| {

@@ -5,12 +5,10 @@ mod system;
 mod trace;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
 
 use fabtrace_sink::runtime::settings::PerfettoBackend;
-use fabtrace_sink::runtime::{Background, Context, Output, StartError, Tap};
-use fabtrace_sink::{Interest, Record, Sink};
+use fabtrace_sink::runtime::{Background, Context, Output, StartError};
+use fabtrace_sink::{Record, Sink};
 
 pub use file::FileSink;
 use system::SystemSink;
@@ -29,7 +27,7 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
         Backends { file, system },
     )
     .map_err(StartError::no_thread)?;
-    Ok(Arc::new(Perfetto { queues, unwritten }))
+    Ok(Arc::new(queues.also_counting(unwritten)))
 }
 
 struct Backends {
@@ -48,33 +46,5 @@ impl Sink for Backends {
     fn flush(&mut self) {
         self.file.iter_mut().for_each(Sink::flush);
         self.system.iter_mut().for_each(Sink::flush);
-    }
-}
-
-/// Counts what the file had no room for along with what the queues had none for.
-struct Perfetto {
-    queues: Background,
-    unwritten: Arc<AtomicU64>,
-}
-
-impl Output for Perfetto {
-    fn interest(&self) -> Interest {
-        self.queues.interest()
-    }
-
-    fn tap(&self, source: u32) -> Box<dyn Tap> {
-        self.queues.tap(source)
-    }
-
-    fn flush(&self, deadline: Instant) {
-        self.queues.flush(deadline);
-    }
-
-    fn stop(&self, deadline: Instant) {
-        self.queues.stop(deadline);
-    }
-
-    fn dropped(&self) -> u64 {
-        self.queues.dropped() + self.unwritten.load(Relaxed)
     }
 }

@@ -1,12 +1,12 @@
 //! The sink's files, read back as records.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fabtrace_sink::event::PollGap;
 use fabtrace_sink::runtime::{Context, Emitter, StartError};
 use fabtrace_sink::{Event, Kind, Record, Sink};
-use fabtrace_testkit::{Warnings, context, files, sample, soon};
+use fabtrace_testkit::{Warnings, context, sample, soon};
 use fabtrace_timeline::{ReadError, Reader, read};
 use tempfile::tempdir;
 
@@ -18,6 +18,11 @@ fn in_dir(dir: &Path, max_size: &str) -> Context {
         ("FABTRACE_DIR", dir.to_str().unwrap()),
         ("FABTRACE_PERFETTO_MAX_SIZE", max_size),
     ])
+}
+
+fn files(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).unwrap();
+    entries.map(|entry| entry.unwrap().path()).collect()
 }
 
 fn samples() -> impl Iterator<Item = Record> {
@@ -50,7 +55,7 @@ fn every_event_reads_back_as_it_was_after_a_flush() {
     samples().for_each(|record| sink.record(&record));
     sink.flush();
     assert_eq!(
-        read(&files(dir.path(), "pftrace")[0]).unwrap(),
+        read(&files(dir.path())[0]).unwrap(),
         Vec::from_iter(samples())
     );
 }
@@ -100,14 +105,14 @@ fn each_start_writes_a_new_file() {
             (context.process.into(), 1 + events)
         );
     }
-    assert_eq!(files(dir.path(), "pftrace").len(), 3);
+    assert_eq!(files(dir.path()).len(), 3);
 }
 
 #[test]
 fn at_the_size_cap_it_warns_once_and_counts_the_rest() {
     let (dir, warnings) = (tempdir().unwrap(), Warnings::capture());
     let dropped = trace(&in_dir(dir.path(), "64K"), 10_000);
-    let path = &files(dir.path(), "pftrace")[0];
+    let path = &files(dir.path())[0];
     assert!((56 << 10..=64 << 10).contains(&fs::metadata(path).unwrap().len()));
     let records: Vec<_> = Reader::open(path).unwrap().map(Result::unwrap).collect();
     let [_process, kept @ .., last] = &records[..] else {

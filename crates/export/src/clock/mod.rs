@@ -117,13 +117,15 @@ pub(crate) fn align(
         })
     };
     let mut aligner = Aligner::new(sightings.join(&numbers, &mut report)?, order.len())?;
-    if aligner.early_receives()? == 0 {
-        // Clocks that no message faults are likely better than the middle of their limits.
-        aligner.fit_lines(false)?;
-    } else {
-        // Each step brings the clocks near enough for the next to know when each flight was.
+    // The simplest correction that no message faults is likely the best: sparse traffic leaves wide
+    // limits, whose middle may be far from clocks that are nearly right.
+    if aligner.early_receives()? > 0 {
         aligner.fit_offsets()?;
-        aligner.fit_lines(true)?;
+    }
+    let drifting = aligner.early_receives()? > 0;
+    aligner.fit_lines(drifting)?;
+    if drifting {
+        // The first fit lets the second know better when each flight was.
         aligner.fit_lines(true)?;
         if aligner.early_receives()? > 0 {
             aligner.bend_lines()?;

@@ -145,10 +145,8 @@ impl Messages {
             slice.enter(pen, time_ns, None, &[]);
             slice.lane.advance(time_ns);
             let arrow_in = Some(arrow((Direction::Unknown, conn, msg)));
-            pen.canvas.mark(&Mark {
-                arrow_in,
-                ..slice.lane.mark(Shape::Instant("received"), &[])
-            });
+            let mark = slice.lane.mark(Shape::Instant("received"), &[]);
+            pen.draw(&mut slice.lane, &Mark { arrow_in, ..mark });
         }
         let args = [
             ("bytes", Unsigned(bytes)),
@@ -195,6 +193,14 @@ impl Messages {
                 self.note(pen, record, (Send, e.conn, e.msg), (e.dev, e.rail), e.bytes);
             }
             Event::CtrlRecv(e) => {
+                // It ends the wait for it. Drawn inside that, it would make each lane taller.
+                let waiting = self
+                    .requests
+                    .get(&(Send, e.conn, e.msg))
+                    .and_then(|send| send.wait);
+                if waiting == Some(WaitFor::Control) {
+                    self.step(pen, at, (Send, e.conn, e.msg), Step::Wait(None));
+                }
                 self.note(pen, record, (Send, e.conn, e.msg), (e.dev, e.rail), e.bytes)
             }
             Event::EagerRecv(e) => {

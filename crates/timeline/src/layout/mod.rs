@@ -205,7 +205,8 @@ impl<C: Canvas> Timeline<C> {
             pid: self.process.pid,
             label: &self.label,
         };
-        self.pen.describe(&process_name(&self.process), kind);
+        self.pen
+            .describe(&process_name(&self.process), self.process.rank, kind);
     }
 
     /// The identity records that still hold.

@@ -13,6 +13,8 @@ use crate::canvas::{Arg, Canvas, Mark, Shape, Track, TrackKind};
 const MAX_ROWS: usize = 4096;
 const MAX_LANES: usize = 4096;
 const OPEN: u64 = u64::MAX;
+/// A slice is moved by up to this much, to let it follow the instants of its own time in one lane.
+const NUDGE_NS: u64 = 32;
 
 /// Tracks whose ids are known in advance, as offsets from the process's.
 const ROOT: u64 = 1;
@@ -59,7 +61,10 @@ impl Row {
             Self::Dropped => ("dropped events".into(), 1),
             Self::Unfinished => ("unfinished slices".into(), 2),
             Self::Operations { comm, rank } => (
-                format!("{} as rank {rank}", identity.comm_name(comm, rank)),
+                format!(
+                    "operations of {}, rank {rank}",
+                    identity.comm_name(comm, rank)
+                ),
                 3,
             ),
             Self::Kernels => ("kernel channels".into(), 4),
@@ -163,12 +168,12 @@ impl<C: Canvas> Pen<C> {
     }
 
     /// Describes the process, and each track that may still be drawn on.
-    pub(super) fn describe(&mut self, name: &str, kind: TrackKind<'_>) {
+    pub(super) fn describe(&mut self, name: &str, order: i32, kind: TrackKind<'_>) {
         let process = Track {
             id: self.process,
             parent: 0,
             name,
-            order: 0,
+            order,
             kind,
         };
         self.canvas.track(&process);
@@ -203,7 +208,16 @@ impl<C: Canvas> Pen<C> {
     /// Draws inside the slice of a lane.
     pub(super) fn within(&mut self, lane: &mut Lane, time_ns: u64, shape: Shape, args: &[Arg<'_>]) {
         lane.advance(time_ns);
-        self.canvas.mark(&lane.mark(shape, args));
+        let mark = lane.mark(shape, args);
+        self.draw(lane, &mark);
+    }
+
+    /// Draws a mark of a lane. Viewers stack up instants of one time, so each gets a nanosecond.
+    pub(super) fn draw(&mut self, lane: &mut Lane, mark: &Mark<'_>) {
+        self.canvas.mark(mark);
+        if matches!(mark.shape, Shape::Instant(_)) {
+            lane.time_ns = lane.time_ns.saturating_add(1);
+        }
     }
 
     /// Closes the slice of a lane, and frees the lane.
@@ -213,8 +227,8 @@ impl<C: Canvas> Pen<C> {
     }
 
     pub(super) fn instant(&mut self, row: Row, time_ns: u64, name: &'static str, args: &[Arg<'_>]) {
-        let lane = self.lane(row, time_ns);
-        self.canvas.mark(&lane.mark(Shape::Instant(name), args));
+        let mut lane = self.lane(row, time_ns);
+        self.within(&mut lane, time_ns, Shape::Instant(name), args);
         self.release(&lane);
     }
 
@@ -227,14 +241,12 @@ impl<C: Canvas> Pen<C> {
     /// Takes the first lane that is free at `time_ns`.
     pub(super) fn lane(&mut self, row: Row, time_ns: u64) -> Lane {
         let free = self.rows.get_mut(&row).and_then(|lanes| {
-            let index = lanes
-                .free_from
-                .iter()
-                .position(|&from| from <= time_ns && from != OPEN)?;
-            lanes.free_from[index] = OPEN;
-            Some((index, lanes.tracks[index]))
+            let latest = time_ns.saturating_add(NUDGE_NS).min(OPEN - 1);
+            let index = lanes.free_from.iter().position(|&from| from <= latest)?;
+            let from = std::mem::replace(&mut lanes.free_from[index], OPEN);
+            Some(((index, lanes.tracks[index]), from.max(time_ns)))
         });
-        let (index, track) = free.unwrap_or_else(|| self.add_track(row));
+        let ((index, track), time_ns) = free.unwrap_or_else(|| (self.add_track(row), time_ns));
         Lane {
             row,
             index,
