@@ -1,6 +1,7 @@
 //! What the tests of the sinks share: sample events, captured warnings, and the real readers.
 
 mod allocations;
+mod every_sink;
 pub mod lttng;
 pub mod nvtx;
 mod tools;
@@ -13,6 +14,7 @@ use fabtrace_sink::runtime::settings::Loaded;
 use fabtrace_sink::{Event, FieldType, Kind};
 
 pub use allocations::Counting;
+pub use every_sink::EverySink;
 pub use support::repository;
 pub use tools::{c_library, example_sinks, own_process, run};
 pub use warnings::Warnings;

@@ -32,6 +32,7 @@ pub mod pattern;
 mod rank;
 mod sandbox;
 mod transfer;
+mod usage;
 mod wait;
 
 pub use crate::board::Board;
@@ -41,4 +42,5 @@ pub use crate::paths::{command, libfabric2, library, program, python, repository
 pub use crate::rank::Rank;
 pub use crate::sandbox::Sandbox;
 pub use crate::transfer::{done, irecv, isend, recv_checked, send_filled};
+pub use crate::usage::Usage;
 pub use crate::wait::{limit, wait_for, wait_until};
