@@ -193,7 +193,7 @@ fn death(job: &Job, ended: &[Who], first: &Origin<'_>) -> Finding {
                 "Its last sign of life was at {}, and it had no error of its own.",
                 words::date(job[who].alive)
             ),
-            false => "It left no record of its end; its peers name it.".to_owned(),
+            false => "No record shows its end, but its peers name it.".to_owned(),
         });
     }
     let failed = job.recorded().filter(|(_, p)| !p.failures.is_empty());

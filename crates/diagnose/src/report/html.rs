@@ -148,7 +148,7 @@ fn heat_map(tables: &Tables, blamed: Option<i32>) -> Markup {
                             @if let Some(share) = *share {
                                 @let percent = words::percent(share);
                                 @let title = format!("{} waited for {}: {percent}", row.name, column.name);
-                                td.used.hot[share > 0.55] style={ "--heat:" (percent) } title=(printable(&title)) {
+                                td.used.hot[share > 0.75] style={ "--heat:" (percent) } title=(printable(&title)) {
                                     @if roomy { (percent) }
                                 }
                             } @else {

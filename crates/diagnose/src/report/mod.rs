@@ -6,6 +6,7 @@ mod notes;
 mod tables;
 mod text;
 
+use fabtrace_recorder::Liveness;
 use serde::Serialize;
 
 pub use finding::{Culprit, Finding, Kind};
@@ -29,6 +30,9 @@ pub struct Report {
     /// Where the time of all ranks went.
     #[serde(serialize_with = "tables::serialize_time")]
     time: Breakdown,
+    /// Whether a signal or a crash ended the job.
+    #[serde(skip)]
+    killed: bool,
     /// Which job this is.
     #[serde(skip)]
     subject: String,
@@ -64,6 +68,8 @@ impl Report {
             notes: notes::all(job, findings.is_empty()),
             findings,
             time,
+            killed: job.recorded().any(|(_, p)| p.liveness == Liveness::Dead)
+                && job.recorded().all(|(_, process)| process.is_silent()),
             subject: subject(job),
             tables: tables::Tables::new(job),
         }
@@ -88,6 +94,10 @@ impl Report {
     fn all_clear(&self) -> &'static str {
         match self.verdict {
             Verdict::CannotTell => "The record shows no usable traffic and no collectives.",
+            _ if self.killed => {
+                "No rank or rail held this job up until a signal or a crash ended it. The record \
+                 cannot tell what did that: read the launcher's log."
+            }
             _ => "No rank or rail holds this job up.",
         }
     }

@@ -27,7 +27,10 @@ impl fmt::Display for Report {
             Verdict::CannotTell => YELLOW,
         };
         if self.findings.is_empty() {
-            let label = format!("{}: ", self.verdict.label());
+            let label = match self.verdict {
+                Verdict::Healthy if self.killed => "Ended while healthy: ".to_owned(),
+                verdict => format!("{}: ", verdict.label()),
+            };
             paragraph(f, (&label, colour), (self.all_clear(), BOLD))?;
             writeln!(f)?;
         }

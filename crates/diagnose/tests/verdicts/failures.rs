@@ -38,6 +38,7 @@ fn a_working_job_that_is_killed_blames_nobody() {
     let mut noticed = scene.clone();
     scene.kill_all();
     assert_healthy(&scene.diagnose());
+    assert_says(&scene.diagnose(), "The record cannot tell what did that");
 
     noticed.die(&world, 0);
     noticed.kill_all();
