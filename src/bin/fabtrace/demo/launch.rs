@@ -84,6 +84,8 @@ fn command(plan: &Plan, rank: usize) -> Result<Command> {
         .args(["demo", "--as-rank"])
         .env("RANK", rank.to_string())
         .env("FABTRACE_FORCE_NUM_RAILS", plan.rails.to_string())
+        // There are no kernels here, and the profiler would wait for their events.
+        .env("FABTRACE_KERNEL_EVENTS", "off")
         .envs(workers::LOOPBACK);
     let mut sinks = Settings::default().sinks;
     sinks.push("perfetto".into());

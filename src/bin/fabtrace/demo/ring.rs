@@ -1,6 +1,8 @@
 //! A ring all-reduce over one connection each way, announced to the profiler as NCCL would.
 
 use std::ops::Range;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use fabtrace_driver::profiler::{Call, Direction, Profiler, ProxyOp, Step};
@@ -11,6 +13,8 @@ use super::messages::{Plan, Totals};
 
 /// Bytes in an element.
 pub(super) const ELEMENT: usize = size_of::<u32>();
+/// Short enough that a waiting rank still counts as polling.
+const NAP: Duration = Duration::from_micros(500);
 
 /// One rank's place in the ring.
 #[derive(Debug)]
@@ -23,6 +27,9 @@ pub(super) struct Ring {
     previous: Receiver,
     profiler: Profiler,
     totals: Totals,
+    /// Whether it sleeps as soon as it has to wait. Yielding is quicker on idle cores, but on busy
+    /// ones costs a time slice a turn, which would drown a fault that is meant to be seen.
+    naps: bool,
 }
 
 impl Ring {
@@ -46,6 +53,7 @@ impl Ring {
             previous,
             profiler,
             totals: Totals::default(),
+            naps: plan.fault.is_some(),
         })
     }
 
@@ -140,6 +148,7 @@ impl Ring {
             })?;
             match (received, sent) {
                 (Some(received), Some(_)) => break received,
+                _ if self.naps => thread::sleep(NAP),
                 _ => backoff.idle(),
             }
         };
