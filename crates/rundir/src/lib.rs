@@ -35,7 +35,7 @@ pub fn files_in(dir: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// A run folder in which no other user can add, replace or remove a file.
+/// A run folder that no other user owns, and that is not open to all.
 #[derive(Debug)]
 pub struct RunDir {
     path: PathBuf,

@@ -244,6 +244,7 @@ impl Progress {
         u32::from_le_bytes([waiting, self.rails_busy, self.rails_done, stalled]).into()
     }
 
+    #[inline]
     pub(crate) fn unpack(word: u64) -> Self {
         let [waiting, rails_busy, rails_done, stalled, ..] = word.to_le_bytes();
         Self {
@@ -256,6 +257,7 @@ impl Progress {
 }
 
 /// The value with this encoding, or the default if a later release added it.
+#[inline]
 pub(crate) fn choice<T: Copy + Default>(all: &[T], word: u64) -> T {
     all.get(word as usize).copied().unwrap_or_default()
 }

@@ -93,8 +93,16 @@ impl<'a> Cell<'a> {
 
 #[inline]
 pub(crate) fn store(to: &[AtomicU64], words: &[u64]) {
-    for (to, &word) in to[..words.len()].iter().zip(words) {
-        to.store(word, Relaxed);
+    let copy = |len: usize| {
+        for (to, &word) in to[..len].iter().zip(&words[..len]) {
+            to.store(word, Relaxed);
+        }
+    };
+    // The lengths of a message's records. A known length makes the loop a row of stores.
+    match words.len() {
+        6 => copy(6),
+        8 => copy(8),
+        len => copy(len),
     }
 }
 

@@ -1,5 +1,6 @@
 //! The inline half of the sink: turns events into stores to the live file.
 
+mod ends;
 mod operations;
 mod store;
 mod tap;

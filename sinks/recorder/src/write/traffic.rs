@@ -5,19 +5,17 @@ use std::collections::VecDeque;
 use fabtrace_sink::event::{ConnOpen, Direction, Fault, Outcome, WaitFor};
 use rustc_hash::FxHashMap;
 
+use super::ends::{End, Ends};
 use super::store::{Spares, Store, TotalKey};
 use crate::MAX_RAILS;
 use crate::layout::{Progress, TableId, connection, counter};
-
-/// Both ends of a connection may be in one source.
-pub(super) type End = (u64, Direction);
 
 /// NCCL keeps no more requests than this open on a connection, unless receives are grouped.
 const USUAL_REQUESTS: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Traffic {
-    connections: FxHashMap<End, Connection>,
+    connections: Ends<Connection>,
     totals: FxHashMap<TotalKey, Option<usize>>,
     spares: Spares,
 }
@@ -38,7 +36,8 @@ struct Open {
     cell: Option<usize>,
     started_ns: u64,
     waiting_since_ns: u64,
-    progress: Progress,
+    /// A packed [`Progress`].
+    progress: u64,
 }
 
 /// Something that a request's packet or segment did on a rail.
@@ -54,7 +53,7 @@ pub(super) enum Leg {
 impl Traffic {
     pub(super) fn new(store: &Store) -> Self {
         Self {
-            connections: FxHashMap::default(),
+            connections: Ends::new(),
             totals: FxHashMap::default(),
             spares: Spares::new(store, TableId::Requests),
         }
@@ -62,8 +61,8 @@ impl Traffic {
 
     pub(super) fn open(&mut self, store: &Store, event: &ConnOpen, record: &[u64]) {
         let key = (event.dev, event.direction);
-        let entry = self.connections.entry((event.conn, event.direction));
-        entry.or_insert_with(|| Connection {
+        let end = (event.conn, event.direction);
+        self.connections.insert_if_new(end, || Connection {
             cell: store.insert(TableId::Connections, &[0; connection::WORDS], record),
             total: *(self.totals.entry(key)).or_insert_with(|| store.take_total(key)),
             pinned: false,
@@ -72,7 +71,7 @@ impl Traffic {
     }
 
     pub(super) fn close(&mut self, store: &Store, end: End, time_ns: u64, outcome: Outcome) {
-        let Some(conn) = self.connections.remove(&end) else {
+        let Some(conn) = self.connections.remove(end) else {
             return;
         };
         for open in &conn.requests {
@@ -83,15 +82,15 @@ impl Traffic {
     }
 
     pub(super) fn fail(&mut self, store: &Store, end: End, time_ns: u64, fault: Fault, pin: bool) {
-        if let Some(conn) = self.connections.get_mut(&end) {
+        if let Some(conn) = self.connections.get_mut(end) {
             conn.note(store, connection::FAILED, time_ns, fault as u64);
             conn.pinned |= pin;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self, store: &Store, end: End, msg: u64, time_ns: u64, record: &[u64]) {
-        let Some(conn) = self.connections.get_mut(&end) else {
+        let Some(conn) = self.connections.get_mut(end) else {
             return;
         };
         let progress = Progress {
@@ -100,10 +99,11 @@ impl Traffic {
                 _ => WaitFor::Wire,
             },
             ..Progress::default()
-        };
+        }
+        .pack();
         conn.requests.push_back(Open {
             msg,
-            cell: self.spares.open(store, &[progress.pack()], record),
+            cell: self.spares.open(store, &[progress], record),
             started_ns: time_ns,
             waiting_since_ns: time_ns,
             progress,
@@ -113,9 +113,9 @@ impl Traffic {
     }
 
     /// Ends a request, well if it `moved` a number of bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(&mut self, store: &Store, end: End, msg: u64, now: u64, moved: Option<u64>) {
-        let Some(conn) = self.connections.get_mut(&end) else {
+        let Some(conn) = self.connections.get_mut(end) else {
             return;
         };
         let open = match conn.find(msg) {
@@ -139,7 +139,7 @@ impl Traffic {
     }
 
     /// Notes a leg of a request on `rail`, and counts `bytes` for that rail.
-    #[inline]
+    #[inline(always)]
     pub(super) fn leg(
         &mut self,
         store: &Store,
@@ -149,7 +149,7 @@ impl Traffic {
         leg: Leg,
         bytes: u64,
     ) {
-        let Some(conn) = self.connections.get_mut(&end) else {
+        let Some(conn) = self.connections.get_mut(end) else {
             return;
         };
         if usize::from(rail) >= MAX_RAILS {
@@ -158,7 +158,7 @@ impl Traffic {
         if bytes > 0 {
             conn.count(store, [(counter::RAIL_BYTES + usize::from(rail), bytes)]);
         }
-        conn.update(store, msg, |Open { progress, .. }| match leg {
+        conn.update(store, msg, |progress, _| match leg {
             Leg::Began => progress.rails_busy |= 1 << rail,
             Leg::Ended => progress.rails_busy &= !(1 << rail),
             Leg::Delivered => {
@@ -172,14 +172,14 @@ impl Traffic {
     }
 
     /// Moves a send from one wait to another. One with nothing else to wait for waits for the wire.
-    #[inline]
+    #[inline(always)]
     pub(super) fn wait(&mut self, store: &Store, end: End, msg: u64, now: u64, next: WaitFor) {
-        let Some(conn) = self.connections.get_mut(&end) else {
+        let Some(conn) = self.connections.get_mut(end) else {
             return;
         };
-        let ended = conn.update(store, msg, |open| {
-            let since = std::mem::replace(&mut open.waiting_since_ns, now);
-            let reason = std::mem::replace(&mut open.progress.waiting, next);
+        let ended = conn.update(store, msg, |progress, since_ns| {
+            let since = std::mem::replace(since_ns, now);
+            let reason = std::mem::replace(&mut progress.waiting, next);
             (reason, now.saturating_sub(since))
         });
         match ended {
@@ -192,8 +192,8 @@ impl Traffic {
     }
 
     pub(super) fn stall(&mut self, store: &Store, end: End, msg: u64, reason: WaitFor) {
-        if let Some(conn) = self.connections.get_mut(&end) {
-            conn.update(store, msg, |Open { progress, .. }| {
+        if let Some(conn) = self.connections.get_mut(end) {
+            conn.update(store, msg, |progress, _| {
                 (progress.stalled, progress.waiting) = (true, reason);
             });
         }
@@ -201,7 +201,7 @@ impl Traffic {
 
     /// Gives every cell up. What is still open stays readable, as it never ended.
     pub(super) fn release(&mut self, store: &Store) {
-        for (_, conn) in self.connections.drain() {
+        for conn in self.connections.drain() {
             for open in &conn.requests {
                 store.retire(TableId::Requests, open.cell);
             }
@@ -226,18 +226,22 @@ impl Connection {
         self.requests.iter().position(|open| open.msg == msg)
     }
 
-    #[inline]
+    /// Lets `edit` change a request's progress, and when its wait began.
+    #[inline(always)]
     fn update<T>(
         &mut self,
         store: &Store,
         msg: u64,
-        edit: impl FnOnce(&mut Open) -> T,
+        edit: impl FnOnce(&mut Progress, &mut u64) -> T,
     ) -> Option<T> {
         let at = self.find(msg)?;
         let open = &mut self.requests[at];
-        let result = edit(open);
+        // Edited in registers: loading a word just after storing a byte of it stalls the CPU.
+        let mut progress = Progress::unpack(open.progress);
+        let result = edit(&mut progress, &mut open.waiting_since_ns);
+        open.progress = progress.pack();
         if let Some(offset) = open.cell {
-            store.cell(offset).set(0, open.progress.pack());
+            store.cell(offset).set(0, open.progress);
         }
         Some(result)
     }
