@@ -120,6 +120,15 @@ impl Conn {
             .is_some_and(|close| self.direction == Direction::Send || self.carried >= close.sent)
     }
 
+    /// Whether it has work that only the peer can finish. A flush, or a move into GPU memory, is
+    /// not such work.
+    pub(crate) fn needs_peer(&self) -> bool {
+        match self.direction {
+            Direction::Send => self.unfinished > 0 || self.remote.is_none(),
+            _ => !self.rx.expecting.is_empty(),
+        }
+    }
+
     /// Whether either end has begun to close.
     #[inline]
     pub(crate) fn is_ending(&self) -> bool {

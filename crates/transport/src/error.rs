@@ -100,6 +100,12 @@ impl Cause {
         self.fault == Fault::Fabric && !self.reported && later.fault != Fault::Fabric
     }
 
+    /// Whether it casts doubt on this host's own rails, so that work which needs no peer may never
+    /// end either.
+    pub(crate) fn blames_rails(&self) -> bool {
+        matches!(self.fault, Fault::RailDead | Fault::Fabric)
+    }
+
     /// What the peer is told.
     pub(crate) fn message(&self) -> LineMessage {
         LineMessage::Fault {

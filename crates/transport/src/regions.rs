@@ -1,7 +1,8 @@
 //! The registration cache.
 //!
-//! A region is shared only while some registration holds it. Nothing is kept after the last one
-//! ends, because the application may then unmap the memory and map other pages in its place.
+//! A region takes new holders only while some registration holds the whole of it, and is not kept
+//! after its last. Memory that no registration holds may be unmapped, and other pages mapped in its
+//! place.
 
 use std::collections::BTreeMap;
 
@@ -15,13 +16,16 @@ const CANDIDATES: usize = 16;
 pub(crate) struct Hold {
     start: usize,
     pub(crate) region: RegionId,
+    is_whole: bool,
 }
 
 #[derive(Debug)]
 struct Region {
     buffer: Buffer,
     access: Access,
+    /// All its holds, and those that cover the whole of it.
     holds: u32,
+    whole_holds: u32,
 }
 
 #[derive(Debug)]
@@ -55,34 +59,39 @@ impl Regions {
             .take(if self.share { CANDIDATES } else { 0 })
             .find(|(_, region)| {
                 region.access == access
+                    && region.whole_holds > 0
                     && region.buffer.part(buffer.address(), buffer.len()) == Some(buffer)
             });
         if let Some((&(start, id), region)) = found {
+            let hold = Hold {
+                start,
+                region: RegionId(id),
+                is_whole: region.buffer == buffer,
+            };
             region.holds += 1;
-            return Ok((
-                Hold {
-                    start,
-                    region: RegionId(id),
-                },
-                true,
-            ));
+            region.whole_holds += u32::from(hold.is_whole);
+            return Ok((hold, true));
         }
-        let (start, region) = (buffer.address(), fabric.register(buffer, access, dmabuf)?);
-        self.regions.insert(
-            (start, region.0),
-            Region {
-                buffer,
-                access,
-                holds: 1,
-            },
-        );
-        Ok((Hold { start, region }, false))
+        let hold = Hold {
+            start: buffer.address(),
+            region: fabric.register(buffer, access, dmabuf)?,
+            is_whole: true,
+        };
+        let region = Region {
+            buffer,
+            access,
+            holds: 1,
+            whole_holds: 1,
+        };
+        self.regions.insert((hold.start, hold.region.0), region);
+        Ok((hold, false))
     }
 
     pub(crate) fn release(&mut self, fabric: &mut dyn Fabric, hold: Hold) {
         let key = (hold.start, hold.region.0);
         let region = self.regions.get_mut(&key).expect("a hold keeps its region");
         region.holds -= 1;
+        region.whole_holds -= u32::from(hold.is_whole);
         if region.holds == 0 {
             self.regions.remove(&key);
             fabric.deregister(hold.region);

@@ -10,7 +10,7 @@ use fabtrace_sink::event::{self, ConnClose, Direction, Fault, Outcome};
 use super::Engine;
 use crate::error::Cause;
 use crate::link::Health;
-use crate::transfer::{Status, Transfer};
+use crate::transfer::{Advertised, Recv, Status, Transfer};
 use crate::wire::{Close, Frame};
 use crate::{Error, Failure, Key};
 
@@ -91,7 +91,7 @@ impl Engine {
         let conn = &mut self.conns[key];
         conn.peer_close = Some(close);
         let stranded = match conn.direction {
-            _ if close.failed != 0 => conn.unfinished > 0,
+            _ if close.failed != 0 => conn.needs_peer(),
             Direction::Send => !conn.tx.waiting.is_empty(),
             _ => false,
         };
@@ -152,7 +152,10 @@ impl Engine {
 
     /// Fails a connection whose peer will send no more, if it has a buffer that is still empty.
     pub(super) fn fail_if_starved(&mut self, key: Key) {
-        if !self.conns[key].rx.expecting.is_empty() {
+        // The peer may have filled a silent buffer before its advert is reported to have left.
+        let is_empty = |recv: &Recv| !recv.silent || recv.advertised == Advertised::No;
+        let mut expecting = self.conns[key].rx.expecting.iter();
+        if expecting.any(|&(_, recv)| is_empty(&self.recvs[recv])) {
             self.fail_unservable(key);
         }
     }

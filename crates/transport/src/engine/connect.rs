@@ -53,6 +53,9 @@ impl Engine {
             .listeners
             .get(listener)
             .ok_or_else(|| Error::stale("listener"))?;
+        if found.0.is_empty() {
+            self.check_in_service("accept")?;
+        }
         if !found.0.front().is_some_and(|&key| self.is_acceptable(key)) {
             self.poll_lines();
             self.poll();

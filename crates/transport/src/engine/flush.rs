@@ -7,7 +7,7 @@ use fabtrace_sink::event::{Direction, FlushComplete, FlushStart, Outcome};
 
 use super::{Engine, Post, Request};
 use crate::error::Cause;
-use crate::link::Job;
+use crate::link::{Health, Job};
 use crate::transfer::{Flush, Lent, Status, Transfer};
 use crate::{Error, Key};
 
@@ -138,6 +138,11 @@ impl Engine {
 
     /// Makes sure that a link's port has a route to itself on every rail.
     fn open_loopback(&mut self, link: Key) -> Result<(), Cause> {
+        if let Health::Dead { cause } = &self.links[link].health
+            && cause.blames_rails()
+        {
+            return Err(cause.clone());
+        }
         let Some(port) = self.ports.get_mut(self.links[link].port) else {
             return Err(Cause::fabric(
                 &FabricError::new("loopback", "the endpoint is closed"),

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use fabtrace_fabric::MAX_RAILS;
-use fabtrace_sink::event::Fault;
+use fabtrace_sink::event::{Direction, Fault};
 
 use super::Engine;
 use crate::Key;
+use crate::conn::Conn;
 use crate::error::Cause;
 use crate::link::Health;
 use crate::wire::LineMessage;
@@ -14,6 +15,9 @@ use crate::wire::LineMessage;
 /// How long a lost link must stay silent before its connections fail. A peer that exits right
 /// after its last send has lost its lifeline while that data is still on its way.
 const DRAIN: Duration = Duration::from_millis(250);
+/// How much of the time between two ticks counts towards that. Silence proves nothing while nobody
+/// listens.
+const MAX_ATTENDED_GAP: Duration = Duration::from_millis(90);
 /// A tick polls at most this often, so that it ends even under steady traffic.
 const MAX_TICK_POLLS: usize = 64;
 
@@ -22,6 +26,7 @@ impl Engine {
     ///
     /// With `idle`, the caller has not been polling, so the tick does it in the caller's place.
     pub fn tick(&mut self, now: Duration, idle: bool) {
+        self.attended += now.saturating_sub(self.now).min(MAX_ATTENDED_GAP);
         self.now = now;
         self.events.refresh();
         let polls = if idle { MAX_TICK_POLLS } else { 1 };
@@ -45,7 +50,7 @@ impl Engine {
                     self.tell(key, &LineMessage::Probe);
                 }
             }
-            Health::Draining { cause, idle_since } if self.now >= *idle_since + DRAIN => {
+            Health::Draining { cause, idle_since } if self.attended >= *idle_since + DRAIN => {
                 let cause = cause.clone();
                 // A process that has ended starts no more writes, and its last ones have drained.
                 link.silenced = cause.fault == Fault::PeerDied;
@@ -96,6 +101,19 @@ impl Engine {
         }
     }
 
+    /// Takes the failure of an RDMA operation. One from the port to itself needs no peer, so the
+    /// loss of its link would never end its request.
+    #[cold]
+    pub(super) fn on_work_failed(&mut self, conn: Key, cause: Cause) {
+        let Conn {
+            link, direction, ..
+        } = self.conns[conn];
+        self.give_up_link(link, cause.clone());
+        if direction == Direction::Recv {
+            self.fail(conn, &cause);
+        }
+    }
+
     /// Stops using a link. Its connections fail once nothing more arrives.
     #[cold]
     pub(super) fn lose_link(&mut self, key: Key, new: Cause) {
@@ -105,7 +123,7 @@ impl Engine {
                 self.peers.remove(&link.engine);
                 link.health = Health::Draining {
                     cause: new,
-                    idle_since: self.now,
+                    idle_since: self.attended,
                 };
             }
             Health::Draining { cause, .. } if cause.yields_to(&new) => {
@@ -123,7 +141,7 @@ impl Engine {
     fn kill_link(&mut self, key: Key, cause: Cause) {
         // Otherwise the peer would take our hanging up for our death.
         self.tell(key, &cause.message());
-        let link = &mut self.links[key];
+        let (link, blames_rails) = (&mut self.links[key], cause.blames_rails());
         link.health = Health::Dead { cause };
         link.backlog.clear();
         link.greeted = 0;
@@ -136,9 +154,6 @@ impl Engine {
         if let Some(draft) = link.draft.take() {
             self.pool.put(draft.packet);
         }
-        if let Some(port) = self.ports.get_mut(port) {
-            port.quota[usize::from(rail)] -= usize::from(link.credits.window());
-        }
         for line in lines {
             self.hang_up(line);
         }
@@ -147,7 +162,7 @@ impl Engine {
         }
         for key in self.conns.select(|conn| conn.link == key) {
             let conn = &self.conns[key];
-            if conn.unfinished > 0 || conn.remote.is_none() {
+            if conn.needs_peer() || (blames_rails && conn.unfinished > 0) {
                 self.fail_unservable(key);
             }
             self.settle(key);
@@ -183,17 +198,23 @@ impl Engine {
             self.links[link].silenced = true;
             self.links[link].routes.clear();
         }
+        let works_here = |conn: &Conn| conn.work > 0 && self.links[conn.link].port == key;
+        for conn in self.conns.select(works_here) {
+            self.fail_unservable(conn);
+        }
         self.fabric.close_port(port.id, &mut self.completions);
         self.drain_completions();
     }
 
+    /// Forgets a dead link. Until now its window has stood for the packets that it still held.
     fn remove_link(&mut self, key: Key) {
-        for route in self
-            .links
-            .remove(key)
-            .into_iter()
-            .flat_map(|link| link.routes)
-        {
+        let Some(link) = self.links.remove(key) else {
+            return;
+        };
+        if let Some(port) = self.ports.get_mut(link.port) {
+            port.quota[usize::from(link.inbox_rail)] -= usize::from(link.credits.window());
+        }
+        for route in link.routes {
             self.fabric.remove_peer(route);
         }
     }

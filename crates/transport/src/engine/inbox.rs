@@ -88,7 +88,10 @@ impl Engine {
             }
             Some(Op::Packet { link, rail, riders }) => {
                 self.links[link].packets_out -= 1;
-                if self.succeeded(link, rail, result) {
+                if let Err(cause) = self.note_completion(link, rail, result) {
+                    // It may have carried anyone's frames and credits.
+                    self.give_up_link(link, cause);
+                } else {
                     for &rider in &riders {
                         match rider {
                             Rider::Eager { send } | Rider::Notice { send } => {
@@ -109,12 +112,11 @@ impl Engine {
             }) => {
                 self.links[link].watch.rails[usize::from(rail)].pending -= 1;
                 self.conns[conn].work -= 1;
-                if self.succeeded(link, rail, result) {
-                    match then {
-                        Then::Written { send, notice } => self.on_written(send, rail, notice),
-                        Then::Placed { recv } => self.on_placed(recv),
-                        Then::Flushed { flush } => self.on_flushed(flush),
-                    }
+                match (self.note_completion(link, rail, result), then) {
+                    (Ok(()), Then::Written { send, notice }) => self.on_written(send, rail, notice),
+                    (Ok(()), Then::Placed { recv }) => self.on_placed(recv),
+                    (Ok(()), Then::Flushed { flush }) => self.on_flushed(flush),
+                    (Err(cause), _) => self.on_work_failed(conn, cause),
                 }
                 self.settle(conn);
             }
@@ -125,13 +127,17 @@ impl Engine {
         }
     }
 
-    /// A failed operation may have carried anyone's frames and credits, so it costs the link.
     #[inline]
-    fn succeeded(&mut self, link: Key, rail: u8, result: Result<usize, Box<FabricError>>) -> bool {
+    fn note_completion(
+        &mut self,
+        link: Key,
+        rail: u8,
+        result: Result<usize, Box<FabricError>>,
+    ) -> Result<(), Cause> {
         self.links[link].watch.rails[usize::from(rail)].completed += 1;
         result
-            .map_err(|error| self.give_up_link(link, Cause::fabric(&error, rail)))
-            .is_ok()
+            .map(drop)
+            .map_err(|error| Cause::fabric(&error, rail))
     }
 
     #[inline]
@@ -164,7 +170,7 @@ impl Engine {
                 &Cause::protocol("a packet names no link"),
             );
         };
-        link.note_arrival(rail, self.now);
+        link.note_arrival(rail, self.attended);
         if link.is_dead() {
             self.recycle(port, rail, packet);
         } else if link.peer.is_some() {

@@ -74,13 +74,19 @@ impl Engine {
         Ok(key)
     }
 
-    fn port_for_link(&mut self) -> Result<Key, FabricError> {
+    /// Fails `call` if the engine can have no more links.
+    pub(super) fn check_in_service(&self, call: &'static str) -> Result<(), FabricError> {
         if self.retired {
             return Err(FabricError::new(
-                "connect",
+                call,
                 "the endpoint was closed by an abort",
             ));
         }
+        Ok(())
+    }
+
+    fn port_for_link(&mut self) -> Result<Key, FabricError> {
+        self.check_in_service("connect")?;
         match self.ports.iter().next() {
             Some((shared, _)) if !self.caps.port_per_peer => return Ok(shared),
             _ => {}

@@ -140,6 +140,8 @@ pub struct Engine {
     /// The time of the last tick, and of the last search for stalls.
     now: Duration,
     searched: Duration,
+    /// Time less the long gaps between ticks, in which this process may not have been running.
+    attended: Duration,
     /// The connections that were stalled at that search.
     stalled: FxHashSet<Key>,
     /// Whether the port that all links share has been closed.
@@ -199,6 +201,7 @@ impl Engine {
                 .rotate_left(32),
             now: Duration::ZERO,
             searched: Duration::ZERO,
+            attended: Duration::ZERO,
             stalled: FxHashSet::default(),
             retired: false,
             ports: Slab::new(0),

@@ -162,7 +162,7 @@ impl Engine {
                 self.links[key].work[usize::from(rail)].push_front(Work { conn, job });
                 match Cause::refusal(refusal, rail) {
                     Ok(()) => self.list(key),
-                    Err(cause) => self.give_up_link(key, cause),
+                    Err(cause) => self.on_work_failed(conn, cause),
                 }
                 break;
             }

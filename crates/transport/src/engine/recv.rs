@@ -173,7 +173,7 @@ impl Engine {
         let Some(recv) = self.recvs.get(key).filter(|recv| recv.transfer.is_open()) else {
             return;
         };
-        if recv.silent {
+        if recv.silent && recv.transfer.path == Path::Unknown {
             self.arrive(key, Path::Write);
             self.finish_recv(key, Outcome::Ok);
         } else {
@@ -285,7 +285,7 @@ impl Engine {
             return self.warn_stray(format_args!("a write on rail {rail} names no open receive"));
         };
         let link = self.conns[conn].link;
-        self.links[link].note_arrival(rail, self.now);
+        self.links[link].note_arrival(rail, self.attended);
         let whole = immediate
             .len
             .map(|len| (rail, len))

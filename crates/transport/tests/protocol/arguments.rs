@@ -113,3 +113,17 @@ fn a_region_is_shared_while_it_is_held_and_only_with_the_same_access() {
         assert_eq!(rig.world.regions(), left);
     }
 }
+
+#[test]
+fn a_region_takes_no_new_holders_once_part_of_its_memory_was_given_back() {
+    let rig = &mut Rig::new(Profile::EFA, 4);
+    let (sender, _) = rig.pair(1);
+    let whole = rig.lend(sender, 8192, Location::Host);
+    let buffer = whole.memory.buffer();
+    let [kept, remapped] = [0, 4096].map(|at| buffer.part(buffer.address() + at, 4096).unwrap());
+    rig.engine(0).register(sender.conn, kept, None).unwrap();
+    rig.engine(0).deregister(sender.conn, whole.key).unwrap();
+    // The application may have put other pages there, and the region still pins the old ones.
+    rig.engine(0).register(sender.conn, remapped, None).unwrap();
+    assert_eq!(rig.world.regions(), 2);
+}

@@ -3,9 +3,11 @@
 //! Each scenario runs with several seeds. `PROTOCOL_SEEDS=500` runs more of them.
 
 mod arguments;
+mod chaos;
 mod faults;
 mod gpu;
 mod hostile;
+mod leaving;
 mod rig;
 mod story;
 mod traffic;

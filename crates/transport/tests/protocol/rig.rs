@@ -288,15 +288,21 @@ impl Rig {
         );
     }
 
-    /// Closes an end as the plugin does, waiting a while for quiet.
+    /// Closes an end as the plugin does.
     pub(crate) fn close(&mut self, end: End) {
-        if self.engine(end.node).withdraw(end.conn, None).unwrap() {
+        self.await_quiet(end, None);
+        self.engine(end.node).close(end.conn).unwrap();
+    }
+
+    /// Withdraws memory, and gives the fabric and the peer a while to let go of it.
+    pub(crate) fn await_quiet(&mut self, end: End, registration: Option<Key>) {
+        let engine = self.engine(end.node);
+        if engine.withdraw(end.conn, registration).unwrap() {
             let deadline = self.now + Duration::from_millis(750);
             while self.now < deadline && !self.engine(end.node).is_quiet(end.conn) {
                 self.pass(Duration::from_millis(2));
             }
         }
-        self.engine(end.node).close(end.conn).unwrap();
     }
 
     pub(crate) fn kill(&mut self, node: usize) {
