@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use fabtrace_fabric::{Device, Error, Fabric, MAX_RAILS, Network, RailInfo};
+use fabtrace_progress::Threaded;
 use fabtrace_sink::runtime::settings::Settings;
 
 use crate::environment::{self, Need};
@@ -23,6 +24,7 @@ pub(crate) struct OfiNetwork {
     /// None on tcp, where each device's lifelines use its own interface.
     lifeline_ip: Option<IpAddr>,
     warned_of_class: bool,
+    ignores_threads: bool,
 }
 
 impl OfiNetwork {
@@ -38,6 +40,7 @@ impl OfiNetwork {
                 .then(interfaces::lifeline_ip)
                 .transpose()?,
             warned_of_class: false,
+            ignores_threads: settings.progress_threads && !choice.threaded,
             choice,
         };
         let devices = network
@@ -53,9 +56,14 @@ impl OfiNetwork {
     pub(crate) fn warnings(&self) -> Vec<String> {
         let withheld =
             matches!(self.gpu, GpuPath::Withheld(_)).then(|| format!("GPU memory {}", self.gpu));
+        let ignored = self.ignores_threads.then(|| {
+            let provider = &self.choice.provider;
+            format!("FABTRACE_PROGRESS_THREADS is ignored: it is for native tcp, not {provider}")
+        });
         let needs = environment::needs(&self.choice);
         withheld
             .into_iter()
+            .chain(ignored)
             .chain(needs.iter().filter_map(Need::warning))
             .collect()
     }
@@ -153,15 +161,27 @@ impl Network for OfiNetwork {
             groups,
             nics,
             profile,
+            threaded,
             ..
         } = &self.choice;
         let rails = groups.get(device);
         let rails =
             rails.ok_or_else(|| Error::new("fi_domain", format!("there is no device {device}")))?;
-        let infos = rails
-            .iter()
-            .map(|&nic| nics[nic].info.with_traffic_class(class));
-        let fabric = OfiFabric::open(infos.collect::<Result<_, _>>()?, *profile, self.gpu.clone())?;
-        Ok(Box::new(fabric))
+        let open = |rails: &[usize]| -> Result<Box<dyn Fabric>, Error> {
+            let infos = rails
+                .iter()
+                .map(|&nic| nics[nic].info.with_traffic_class(class));
+            let infos = infos.collect::<Result<_, _>>()?;
+            Ok(Box::new(OfiFabric::open(
+                infos,
+                *profile,
+                self.gpu.clone(),
+            )?))
+        };
+        if !threaded || rails.len() == 1 {
+            return open(rails);
+        }
+        let each = rails.chunks(1).map(open).collect::<Result<_, _>>()?;
+        Ok(Box::new(Threaded::new(each)?))
     }
 }

@@ -35,6 +35,8 @@ pub(crate) struct Choice {
     pub(crate) gpus: Vec<Pci>,
     /// For each device, the NIC of each rail.
     pub(crate) groups: Vec<Vec<usize>>,
+    /// Whether the rails after a device's first get progress threads.
+    pub(crate) threaded: bool,
 }
 
 /// A provider that meets the protocol's needs, with its entries.
@@ -151,8 +153,14 @@ impl Offer {
         }
         let profile = Profile::probe(self.quirks, &nics, self.hmem).map_err(|e| e.to_string())?;
         let gpus = sysfs.gpus();
+        let threaded = settings.progress_threads && self.quirks.medium == Medium::Tcp;
         // Interfaces may lead to different networks, so they are joined only on request.
-        let groups = match settings.force_num_rails.or(is_tcp.then_some(1)) {
+        let tcp_rails = if threaded && nics.len() == 1 {
+            MAX_RAILS
+        } else {
+            1
+        };
+        let groups = match settings.force_num_rails.or(is_tcp.then_some(tcp_rails)) {
             Some(rails) => topology::group_by_count(nics.len(), rails),
             None => {
                 let place = |nic: &Nic| topology::Nic {
@@ -173,6 +181,7 @@ impl Offer {
             nics,
             gpus,
             groups,
+            threaded,
         })
     }
 

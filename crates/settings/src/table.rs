@@ -146,6 +146,9 @@ settings! {
     /// topology.
     Transport "FORCE_NUM_RAILS" (aliased) force_num_rails: Option<usize> = "auto",
         parse::unless(&["auto", "0"], parse::integer(1..=4));
+    /// On tcp, give every rail but the first a thread that copies its data, and a lone interface
+    /// four rails. Each thread takes a core while large messages flow.
+    Transport "PROGRESS_THREADS" progress_threads: bool = "off", parse::switch;
     /// Largest message sent without waiting for the receiver's control message; or `off`.
     Transport "EAGER_MAX_SIZE" (aliased) eager_max_size: Option<usize> = "8KiB",
         parse::unless(&["off", "-1"], parse::size(0..=64 * KIB));
