@@ -5,6 +5,7 @@
 //! Every `unsafe extern "C"` function here has one contract, NCCL's: each pointer is null or valid
 //! for what `ncclNet_t` says it holds. Null pointers, counts and handles are checked.
 
+mod alias;
 mod data;
 mod join;
 mod pointers;

@@ -6,8 +6,8 @@ use fabtrace_fabric::{Buffer, DmaBuf, Location};
 use nccl_abi::net::{CommConfig, HANDLE_SIZE, Opaque, PTR_CUDA, PTR_HOST};
 use nccl_abi::{Logger, NcclResult, ProfilerCallback};
 
-use super::guard;
 use super::pointers::{Size, array, opaque, out, out_handle, token};
+use super::{alias, guard};
 use crate::plugin::{self, Client, Error, Kind, Session};
 
 /// # Safety
@@ -58,6 +58,24 @@ pub(super) unsafe extern "C" fn init_v10(
 
 pub(super) unsafe extern "C" fn init_v11(
     context: *mut Opaque,
+    comm_id: u64,
+    config: *mut CommConfig,
+    logger: Option<Logger>,
+    profiler: Option<ProfilerCallback>,
+) -> NcclResult {
+    // SAFETY: the same contract.
+    let result = unsafe { init_v12(context, comm_id, config, logger, profiler) };
+    if result != NcclResult::SUCCESS {
+        return result;
+    }
+    guard(|| {
+        alias::install();
+        Ok(())
+    })
+}
+
+pub(super) unsafe extern "C" fn init_v12(
+    context: *mut Opaque,
     _comm_id: u64,
     config: *mut CommConfig,
     logger: Option<Logger>,
@@ -79,6 +97,10 @@ pub(super) unsafe extern "C" fn init_v11(
 }
 
 pub(super) unsafe extern "C" fn finalize(context: Opaque) -> NcclResult {
+    // NCCL also finalizes after an `init` that failed, whose warning must stay the last.
+    if context.is_null() {
+        return NcclResult::SUCCESS;
+    }
     guard(|| plugin::finalize(token(context, Kind::Context)?))
 }
 

@@ -69,6 +69,6 @@ tables! {
         data::isend, data::irecv::<usize, true>, TAIL_V9;
     ncclNetPlugin_v11: NetV11 = init_v11, listen_v11, connect_v11, accept_v7,
         data::isend, data::irecv::<usize, true>, tail_v11();
-    ncclNetPlugin_v12: NetV12 = init_v11, listen_v11, connect_v11, accept_v7,
+    ncclNetPlugin_v12: NetV12 = init_v12, listen_v11, connect_v11, accept_v7,
         data::isend, data::irecv::<usize, true>, tail_v11();
 }

@@ -48,6 +48,12 @@ pub(crate) fn connect(
     Ok(conn.map(|conn| Token::new(Kind::Connection, index, conn)))
 }
 
+/// Closes whatever the host has left open, pending connects included.
+pub(super) fn close_all() {
+    lock(&DIALLING).clear();
+    lanes::close_all();
+}
+
 pub(crate) fn accept(listener: Token) -> Result<Option<Token>, Error> {
     let conn = listener.enter()?.engine.accept(listener.key())?;
     Ok(conn.map(|conn| Token::new(Kind::Connection, listener.lane(), conn)))

@@ -23,6 +23,9 @@ pub(super) const MAX_LANES: usize = 4096;
 const KEEP_UNUSED: Duration = Duration::from_secs(2);
 /// How long `finalize` and exit wait for peers to confirm that they need nothing more.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// How long exit waits for calls that are under way. It may have interrupted one, from a signal
+/// handler, and that one never returns.
+const LAST_CALLS: Duration = Duration::from_secs(2);
 /// How long calls are held back once the process is exiting. It normally ends long before, and
 /// they are never heard from; if it is waiting for one of them, an error lets it go on.
 const EXIT_HOLD: Duration = Duration::from_secs(2);
@@ -71,9 +74,11 @@ enum Tenancy {
     Retired,
 }
 
+type Guard = MutexGuard<'static, Option<Box<Lane>>>;
+
 /// A locked lane.
 #[derive(Debug)]
-pub(crate) struct Entered(MutexGuard<'static, Option<Box<Lane>>>);
+pub(crate) struct Entered(Guard);
 
 impl Deref for Entered {
     type Target = Lane;
@@ -101,12 +106,16 @@ fn used_slots() -> impl Iterator<Item = (usize, &'static Slot)> {
 }
 
 impl Slot {
-    /// The lane, unless it is busy. One that panicked is dropped, which closes its endpoints, and
-    /// its slot stays poisoned so that its handles keep failing.
-    fn try_enter(&'static self) -> Option<Entered> {
+    /// The slot's content, unless it is busy. A lane that panicked is dropped, which closes its
+    /// endpoints, and its slot stays poisoned so that its handles keep failing.
+    fn try_lock(&'static self) -> Option<Guard> {
         match self.lane.try_lock() {
-            Ok(guard) => guard.is_some().then(|| Entered(guard)),
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner().take().and(None),
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => {
+                let mut guard = poisoned.into_inner();
+                *guard = None;
+                Some(guard)
+            }
             Err(TryLockError::WouldBlock) => None,
         }
     }
@@ -115,20 +124,36 @@ impl Slot {
 #[inline]
 pub(super) fn enter(index: usize) -> Result<Entered, Error> {
     let slot = &SLOTS[index];
-    let guard = slot.lane.lock().map_err(|poisoned| {
+    let mut guard = slot.lane.lock().map_err(|poisoned| {
         poisoned.into_inner().take();
         Error::Panicked
     })?;
+    if slot.tick_due.load(Relaxed) {
+        slot.tick_due.store(false, Relaxed);
+        catch_up(&mut guard);
+    }
     if guard.is_none() {
         drop(guard);
         return Err(vacant());
     }
-    let mut lane = Entered(guard);
-    if slot.tick_due.load(Relaxed) {
-        slot.tick_due.store(false, Relaxed);
+    Ok(Entered(guard))
+}
+
+/// Does what the flag was raised for.
+#[cold]
+fn catch_up(guard: &mut Guard) {
+    if has_exited() {
+        abandon(guard);
+    } else if let Some(lane) = &mut **guard {
         lane.engine.tick(now(), false);
     }
-    Ok(lane)
+}
+
+/// Ends the use of an engine without a call of libfabric, whose own destructor is about to run.
+fn abandon(guard: &mut Guard) {
+    // Kept in reach, so that a leak checker does not blame the host.
+    static ABANDONED: Mutex<Vec<Lane>> = Mutex::new(Vec::new());
+    lock(&ABANDONED).extend(guard.take().map(|lane| *lane));
 }
 
 pub(super) fn has_exited() -> bool {
@@ -164,6 +189,7 @@ pub(super) fn enter_own(client: Client, device: usize) -> Result<(usize, Entered
                 lane.unused_since = None;
                 return Ok((index, lane));
             }
+            Err(Error::Exiting) => return Err(Error::Exiting),
             _ => owners[index] = Tenancy::Retired,
         }
     }
@@ -199,7 +225,8 @@ pub(super) fn tick_all() {
         if !slot.tick_due.swap(true, Relaxed) {
             continue;
         }
-        let Some(mut lane) = slot.try_enter() else {
+        let guard = slot.try_lock().filter(|guard| guard.is_some());
+        let Some(mut lane) = guard.map(Entered) else {
             continue;
         };
         lane.engine.tick(now(), true);
@@ -219,48 +246,55 @@ pub(super) fn tick_all() {
 /// answer is left to housekeeping.
 pub(super) fn close_all() {
     let mut owners = lock(&OWNERS);
-    if has_exited() {
-        return;
-    }
-    for (index, _) in used_slots() {
-        if let Ok(mut lane) = enter(index) {
-            lane.engine.close_all();
-        }
-    }
-    tick_until(|index, lane| {
+    settle_each(FAREWELL, |index, guard| {
+        let Some(lane) = guard.as_mut().filter(|_| !has_exited()) else {
+            return true;
+        };
+        lane.engine.close_all();
+        lane.engine.tick(now(), true);
         let finished = lane.engine.is_finished();
         if finished {
-            (*lane.0, owners[index]) = (None, Tenancy::Free);
+            (**guard, owners[index]) = (None, Tenancy::Free);
         }
         finished
     });
 }
 
-/// Lets what was sent arrive, and then stops all use of libfabric, whose own destructor is about
-/// to run. The engines are not dropped, since other threads may still hold their requests.
+/// Lets what was sent arrive, and then stops all use of libfabric. It never waits for a lock.
 pub(super) fn exit() {
-    tick_until(|_, lane| lane.engine.confirm_delivery());
-    EXITED.get_or_init(Instant::now);
-    drop(lock(&OWNERS));
-    for (_, slot) in used_slots() {
-        std::mem::forget(lock(&slot.lane).take());
-    }
+    settle_each(FAREWELL, |_, guard| {
+        guard.as_mut().is_none_or(|lane| {
+            lane.engine.tick(now(), true);
+            lane.engine.confirm_delivery()
+        })
+    });
+    let exited = *EXITED.get_or_init(Instant::now);
+    // A lane that is being made must be in its slot first.
+    retry_for(LAST_CALLS, || {
+        !matches!(OWNERS.try_lock(), Err(TryLockError::WouldBlock))
+    });
+    // A caller that hardly ever lets go of its lane abandons it for us.
+    used_slots().for_each(|(_, slot)| slot.tick_due.store(true, Relaxed));
+    settle_each(LAST_CALLS.saturating_sub(exited.elapsed()), |_, guard| {
+        abandon(guard);
+        true
+    });
 }
 
-/// Ticks the lanes until `settled` has held for each, or for [`FAREWELL`].
-fn tick_until(mut settled: impl FnMut(usize, &mut Entered) -> bool) {
-    let deadline = Instant::now() + FAREWELL;
-    let mut unsettled: Vec<_> = used_slots().map(|(index, _)| index).collect();
-    loop {
-        unsettled.retain(|&index| {
-            enter(index).is_ok_and(|mut lane| {
-                lane.engine.tick(now(), true);
-                !settled(index, &mut lane)
-            })
+/// Visits each slot when it is not busy, until `settle` has held for it or `limit` has passed.
+fn settle_each(limit: Duration, mut settle: impl FnMut(usize, &mut Guard) -> bool) {
+    let mut unsettled: Vec<_> = used_slots().collect();
+    retry_for(limit, || {
+        unsettled.retain(|&(index, slot)| {
+            (slot.try_lock()).is_none_or(|mut guard| !settle(index, &mut guard))
         });
-        if unsettled.is_empty() || Instant::now() >= deadline {
-            return;
-        }
+        unsettled.is_empty()
+    });
+}
+
+fn retry_for(limit: Duration, mut attempt: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !attempt() && began.elapsed() < limit {
         thread::sleep(NAP);
     }
 }

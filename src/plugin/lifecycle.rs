@@ -7,7 +7,7 @@ use fabtrace_sink::runtime::lock;
 use fabtrace_transport::Key;
 use nccl_abi::ProfilerCallback;
 
-use super::{Error, Kind, Session, Token, devices, lanes};
+use super::{Error, Kind, Session, Token, connections, devices};
 
 /// What a communicator asks of its connections.
 #[derive(Debug, Clone, Copy)]
@@ -60,7 +60,7 @@ pub(crate) fn finalize(context: Token) -> Result<(), Error> {
         .ok_or_else(stale_context)?;
     // The lock keeps a new communicator from starting meanwhile.
     if clients.open.is_empty() {
-        lanes::close_all();
+        connections::close_all();
     }
     drop(clients);
     drop(session);

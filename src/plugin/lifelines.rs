@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -25,6 +25,13 @@ struct Stream {
     unsent: Vec<u8>,
 }
 
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // Closing does not tell the peer while a new child still has a copy.
+        let _ = self.socket.shutdown(Shutdown::Write);
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct TcpLifelines {
     epoll: Private<OwnedFd>,
@@ -42,11 +49,7 @@ impl TcpLifelines {
     /// Listens on a free port of `ip`. A stream is lost after `timeout` without an acknowledgement.
     pub(super) fn bind(ip: IpAddr, timeout: Duration) -> io::Result<Self> {
         let any_port = SocketAddr::new(ip, 0);
-        let listener = Private::new(Socket::new(
-            Domain::for_address(any_port),
-            Type::STREAM.nonblocking(),
-            None,
-        )?);
+        let listener = new_socket(any_port)?;
         listener.bind(&any_port.into())?;
         listener.listen(i32::MAX)?;
         let address = listener
@@ -100,10 +103,9 @@ impl TcpLifelines {
 
     fn accept(&mut self) {
         for _ in 0..BATCH {
-            let accepted = self
-                .listener
-                .accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
-            match accepted.and_then(|(socket, _)| self.add(Private::new(socket))) {
+            let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+            let accepted = Private::open(|| Ok(self.listener.accept4(flags)?.0));
+            match accepted.and_then(|socket| self.add(socket)) {
                 Ok(_) => self.accept_failed = false,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) => {
@@ -170,6 +172,16 @@ impl TcpLifelines {
     }
 }
 
+fn new_socket(address: SocketAddr) -> io::Result<Private<Socket>> {
+    Private::open(|| {
+        Socket::new(
+            Domain::for_address(address),
+            Type::STREAM.nonblocking(),
+            None,
+        )
+    })
+}
+
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
@@ -180,11 +192,7 @@ impl Lifelines for TcpLifelines {
     }
 
     fn dial(&mut self, peer: SocketAddr) -> io::Result<Line> {
-        let socket = Private::new(Socket::new(
-            Domain::for_address(peer),
-            Type::STREAM.nonblocking(),
-            None,
-        )?);
+        let socket = new_socket(peer)?;
         let started = socket.connect(&peer.into());
         let line = self.add(socket)?;
         if let Err(error) = started

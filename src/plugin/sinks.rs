@@ -111,13 +111,19 @@ impl Sinks {
 
     fn switch_off(&self, name: &str) {
         let hub = &self.context.hub;
-        let dropped = hub
-            .sinks()
-            .into_iter()
-            .find(|(attached, _)| attached == name);
-        hub.detach(name, Instant::now() + STOP_LIMIT);
-        if let Some((_, dropped @ 1..)) = dropped {
+        let Some((_, dropped)) = hub.sinks().into_iter().find(|(on, _)| on == name) else {
+            return;
+        };
+        let deadline = Instant::now() + STOP_LIMIT;
+        hub.detach(name, deadline);
+        // A sink that has dropped events has had its warning, and its output is known to have gaps.
+        if dropped > 0 {
             tracing::info!("the {name} sink dropped {dropped} events");
+        } else if Instant::now() >= deadline {
+            tracing::warn!(
+                "the {name} sink did not finish within {STOP_LIMIT:?} and was left behind, so its \
+                 last records may be missing"
+            );
         }
     }
 }

@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 RANKS = 2
-TIMEOUT_S = 55
+TIMEOUT_S = 50
 # Generous: it includes NCCL's own teardown, on a GPU that all ranks take turns on.
 PROMPT_S = 10
 
@@ -49,7 +49,8 @@ class Rank:
     def check_sum(self, count, group=None):
         values = self.torch.arange(count, device=self.gpu)
         total = values + self.index
-        self.dist.all_reduce(total, group=group)
+        # Only this form gives PyTorch the chance to raise NCCL's error.
+        self.dist.all_reduce(total, group=group, async_op=True).wait()
         assert self.torch.equal(total, RANKS * values + sum(range(RANKS)))
 
     def meet(self, name):
@@ -89,12 +90,12 @@ def aborted(rank):
     # First with data on the wire, and then with a peer that never comes.
     for both in (True, False):
         rank.join()
-        values = rank.torch.ones(16 << 20, device=rank.gpu)
+        values = rank.torch.ones(1 << 29, device=rank.gpu)
         rank.meet(f"joined-{both}")
         if both or rank.index == 0:
-            works = [rank.dist.all_reduce(values, async_op=True) for _ in range(100)]
-            time.sleep(0.3)
-            assert not works[-1].is_completed()
+            work = rank.dist.all_reduce(values, async_op=True)
+            time.sleep(0.1)
+            assert not work.is_completed()
         if rank.index == 0:
             took.append(rank.abort())
         rank.meet(f"aborted-{both}")
@@ -191,6 +192,7 @@ def run(library, root):
 def main():
     match sys.argv[1:]:
         case ["--case", name]:
+            faulthandler.enable()
             faulthandler.dump_traceback_later(TIMEOUT_S - 3)
             rank = Rank()
             case = next(case for case in CASES if case.__name__ == name)

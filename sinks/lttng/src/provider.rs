@@ -2,16 +2,12 @@
 
 use std::error::Error;
 use std::ffi::c_void;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use fabtrace_sink::runtime::{StartError, fork, lock};
+use fabtrace_sink::runtime::{StartError, file_in_memory, fork, lock};
 use fabtrace_sink::{Event, Kind};
 use libloading::os::unix::Library;
-use rustix::fs::{MemfdFlags, memfd_create};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/provider.so"));
 
@@ -71,7 +67,7 @@ impl Provider {
         // SAFETY: this is lttng-ust, whose constructor suits any thread.
         let _ust =
             unsafe { Library::open(Some("liblttng-ust.so.1"), flags) }.map_err(unloadable)?;
-        let fd = in_memory(image).map_err(|error| {
+        let path = file_in_memory("fabtrace-lttng", image).map_err(|error| {
             let cause = format!("cannot hold the provider in memory: {error}");
             StartError::new(
                 cause,
@@ -79,7 +75,7 @@ impl Provider {
             )
         })?;
         // SAFETY: this is the library that build.rs made.
-        let library = unsafe { Library::open(Some(format!("/proc/self/fd/{fd}")), flags) };
+        let library = unsafe { Library::open(Some(path), flags) };
         let library = library.map_err(unloadable)?;
 
         // SAFETY: provider.c defines it with this type.
@@ -91,14 +87,6 @@ impl Provider {
         start.map_err(unloadable)?(on_dump);
         Ok(Self(*tracepoints.map_err(unloadable)?))
     }
-}
-
-/// The descriptor stays open for good. The loader knows the library by its number, and would
-/// mistake any later one with that number for ours.
-fn in_memory(image: &[u8]) -> io::Result<RawFd> {
-    let mut file = File::from(memfd_create("fabtrace-lttng", MemfdFlags::CLOEXEC)?);
-    file.write_all(image)?;
-    Ok(file.into_raw_fd())
 }
 
 #[cfg(test)]

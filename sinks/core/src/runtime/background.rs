@@ -82,7 +82,7 @@ impl Background {
     fn ask(&self, command: fn(mpsc::Sender<()>) -> Command, deadline: Instant) {
         let (done, wait) = mpsc::channel();
         if self.commands.send(command(done)).is_ok() {
-            // A stuck sink is left behind; its drops have been reported.
+            // A stuck sink is left behind.
             let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         }
     }

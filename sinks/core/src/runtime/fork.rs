@@ -3,10 +3,13 @@
 //! Close-on-exec is not enough: a child that never calls `exec` would hold our ports and locks,
 //! and keep our sockets open after we die.
 
+use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
 
 /// Linux allows no more descriptors than this by default. Untouched pages of the map cost nothing.
 const MAX_FDS: usize = 1 << 20;
@@ -14,6 +17,9 @@ const MAX_FDS: usize = 1 << 20;
 /// A bit per private descriptor. The child reads it with no lock, as it must.
 static PRIVATE: [AtomicU64; MAX_FDS / 64] = [const { AtomicU64::new(0) }; MAX_FDS / 64];
 static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
+/// Set during a fork, and while a descriptor is made and marked. One handler sets it and another
+/// clears it, which a `Mutex` does not allow.
+static GATE: AtomicBool = AtomicBool::new(false);
 static IN_CHILD: AtomicBool = AtomicBool::new(false);
 
 /// Whether this process is a fork of the one that called [`watch`]. If so, the threads are gone,
@@ -26,11 +32,24 @@ pub fn in_child() -> bool {
 /// Starts to watch for forks.
 pub fn watch() {
     static ONCE: Once = Once::new();
-    // SAFETY: the handler is async-signal-safe, and the library is never unloaded.
-    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(enter_child)) });
+    ONCE.call_once(|| {
+        // SAFETY: the handlers are async-signal-safe, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(Some(shut_gate), Some(open_gate), Some(enter_child)) };
+    });
+}
+
+extern "C" fn shut_gate() {
+    while GATE.swap(true, SeqCst) {
+        thread::sleep(Duration::from_micros(50));
+    }
+}
+
+extern "C" fn open_gate() {
+    GATE.store(false, SeqCst);
 }
 
 extern "C" fn enter_child() {
+    open_gate();
     IN_CHILD.store(true, SeqCst);
     // SAFETY: the path is a C string.
     let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
@@ -60,6 +79,16 @@ impl<T: AsFd> Private<T> {
             PRIVATE[index].fetch_or(bit, SeqCst);
         }
         this
+    }
+
+    /// Makes a descriptor and marks it, with no moment between in which a fork could copy it.
+    /// `open` must neither block nor panic.
+    pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        watch();
+        shut_gate();
+        let opened = open().map(Self::new);
+        open_gate();
+        opened
     }
 
     fn place(&self) -> Option<(usize, u64)> {

@@ -113,11 +113,6 @@ impl Hub {
         }
     }
 
-    /// Stops all events without taking a lock, as the child of a `fork` must.
-    pub fn mute(&self) {
-        self.interest.store(0, Relaxed);
-    }
-
     #[inline]
     pub(super) fn generation(&self) -> u64 {
         self.generation.load(Relaxed)

@@ -8,6 +8,7 @@
 mod background;
 pub mod clock;
 mod context;
+mod embedded;
 mod emitter;
 mod exit;
 pub mod fork;
@@ -17,6 +18,7 @@ mod thread;
 
 pub use background::Background;
 pub use context::{Context, StartError};
+pub use embedded::file_in_memory;
 pub use emitter::{Emitter, Typed};
 pub use exit::{begin_exit, exiting};
 pub use fabtrace_settings as settings;
