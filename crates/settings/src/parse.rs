@@ -81,7 +81,7 @@ pub fn unless<T>(
 }
 
 /// A whole number within `range`.
-pub fn integer(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+pub fn integer(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> + Clone {
     move |text| {
         let whole = text.strip_suffix(".0").unwrap_or(text).parse().ok();
         whole
@@ -91,7 +91,7 @@ pub fn integer(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
 }
 
 /// A size in bytes within `range`. `K`, `KB` and `KiB` all mean 1024, and likewise upwards.
-pub fn size(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
+pub fn size(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> + Clone {
     move |text| {
         let bytes = quantity(text).and_then(|(number, unit)| {
             let shift = match unit.as_str() {
@@ -113,7 +113,7 @@ pub fn size(range: RangeInclusive<usize>) -> impl Fn(&str) -> Parsed<usize> {
 }
 
 /// A duration from `least` to a year. A bare number is seconds.
-pub fn duration(least: Duration) -> impl Fn(&str) -> Parsed<Duration> {
+pub fn duration(least: Duration) -> impl Fn(&str) -> Parsed<Duration> + Clone {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
     move |text| {
         let duration = quantity(text).and_then(|(number, unit)| {

@@ -6,6 +6,7 @@ mod demo;
 mod diagnose;
 mod export;
 mod info;
+mod output;
 mod run;
 mod snapshot;
 mod top;
@@ -75,10 +76,6 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<ExitCode> {
 }
 
 fn is_closed_pipe(cause: &(dyn std::error::Error + 'static)) -> bool {
-    let kind = (cause.downcast_ref().map(io::Error::kind)).or_else(|| {
-        cause
-            .downcast_ref()
-            .and_then(serde_json::Error::io_error_kind)
-    });
-    kind == Some(io::ErrorKind::BrokenPipe)
+    (cause.downcast_ref())
+        .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
 }

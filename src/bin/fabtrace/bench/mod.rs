@@ -13,6 +13,8 @@ use fabtrace_driver::Table;
 use fabtrace_settings::parse;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::output;
+
 /// What `--each-sink` compares. The first is the baseline.
 const EACH_SINK: [&str; 7] = [
     "none",
@@ -24,7 +26,7 @@ const EACH_SINK: [&str; 7] = [
     "log",
 ];
 
-/// Measure latency, bandwidth, message rate and connections, against other plugins and libfabric
+/// Measure latency, bandwidth and more, against other plugins and libfabric
 ///
 /// The subjects are this command's own fabtrace, any others that are named, and raw libfabric.
 /// They take turns, so compare them by the ratios, which are taken within each round. The exit
@@ -54,19 +56,19 @@ pub(crate) struct Args {
     tests: Vec<Kind>,
     /// Message sizes [default: 8,64K for latency; 512K,4M for bandwidth; 8 for rate]
     #[arg(long, value_name = "SIZE,...", value_delimiter = ',')]
-    #[arg(value_parser = |text: &str| parse::size(1..=1 << 30)(text))]
+    #[arg(value_parser = parse::size(1..=1 << 30))]
     sizes: Vec<usize>,
     /// How many connections to make [default: 640, and 6400 idle ones]
-    #[arg(long, value_name = "N", value_parser = |text: &str| parse::integer(2..=60_000)(text))]
+    #[arg(long, value_name = "N", value_parser = parse::integer(2..=60_000))]
     connections: Option<usize>,
     /// How often each subject takes each test
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = |text: &str| parse::integer(1..=1000)(text))]
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = parse::integer(1..=1000))]
     rounds: usize,
     /// How long each measurement lasts
-    #[arg(long, default_value = "200ms", value_parser = |text: &str| parse::duration(Duration::from_millis(1))(text))]
+    #[arg(long, default_value = "200ms", value_parser = parse::duration(Duration::from_millis(1)))]
     time: Duration,
     /// Pin the measuring threads: two CPUs for a local run, one for each of two hosts
-    #[arg(long, value_name = "CPU,...", value_delimiter = ',', value_parser = |text: &str| parse::integer(0..=1023)(text))]
+    #[arg(long, value_name = "CPU,...", value_delimiter = ',', value_parser = parse::integer(0..=1023))]
     cpus: Vec<usize>,
     /// Wait at this address for the other host
     #[arg(long, value_name = "HOST:PORT", conflicts_with = "connect")]
@@ -130,7 +132,7 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     if args.json {
-        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
+        output::json(io::stdout(), &report)?;
     } else {
         write!(io::stdout(), "{report}")?;
     }

@@ -11,6 +11,8 @@ use fabtrace_diagnose::words::{duration, printable};
 use fabtrace_settings::{Loaded, parse};
 use serde::Serialize;
 
+use crate::output;
+
 /// How long a process has to answer. Starting a sink may load libraries from a slow disk.
 const TO_LIST: Duration = Duration::from_secs(5);
 const TO_SWITCH: Duration = Duration::from_secs(20);
@@ -55,7 +57,7 @@ struct Order {
     sinks: Vec<String>,
     /// Put them back after this long, even if this command is killed
     #[arg(long = "for", value_name = "TIME")]
-    #[arg(value_parser = |text: &str| parse::duration(Duration::from_millis(1))(text))]
+    #[arg(value_parser = parse::duration(Duration::from_millis(1)))]
     lasting: Option<Duration>,
 }
 
@@ -111,7 +113,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let processes = Vec::from_iter(answers.into_iter().map(Process::from));
     let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", serde_json::json!({ "processes": processes }))?;
+        output::json(out, &serde_json::json!({ "processes": processes }))?;
     } else {
         for process in &processes {
             process.print(&mut out)?;

@@ -19,6 +19,7 @@ use super::fault::{Fault, Kind};
 use super::launch::Ranks;
 use super::messages::Plan;
 use super::network::{Delay, Network};
+use crate::output;
 
 /// Far more than any fault needs: the command ends the ranks long before.
 pub(super) const MAX_ITERATIONS: usize = 10_000;
@@ -105,8 +106,7 @@ pub(super) fn run(plan: &Plan, fault: Fault, settings: &Settings, json: bool) ->
             pid: rank.map(|rank| pids[rank]),
             rail: (fault.kind == Kind::SlowRail).then_some(fault.rail),
         };
-        let line = serde_json::to_string(&Outcome { injected, report })?;
-        return Ok(writeln!(io::stdout(), "{line}")?);
+        return Ok(output::json(io::stdout(), &Outcome { injected, report })?);
     }
     narrate(format!("\n$ fabtrace diagnose {}", settings.dir.display()))?;
     Ok(crate::diagnose::print(report, false)?)

@@ -45,10 +45,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", requires = "fault")]
     seed: Option<u64>,
     /// How many processes take part
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = |text: &str| parse::integer(2..=64)(text))]
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = parse::integer(2..=64))]
     ranks: usize,
     /// Rails per device, 1 to 4 [default: FABTRACE_FORCE_NUM_RAILS, or else 2]
-    #[arg(long, value_name = "N", value_parser = |text: &str| parse::integer(1..=4)(text))]
+    #[arg(long, value_name = "N", value_parser = parse::integer(1..=4))]
     rails: Option<usize>,
     /// The all-reduces of one iteration, each rounded up to whole 4-byte elements
     #[arg(
@@ -57,20 +57,20 @@ pub(crate) struct Args {
         value_delimiter = ',',
         default_value = "4K,256K,4M"
     )]
-    #[arg(value_parser = |text: &str| parse::size(1..=1 << 30)(text))]
+    #[arg(value_parser = parse::size(1..=1 << 30))]
     #[arg(default_value_if("fault", IsPresent, "128K"))]
     sizes: Vec<usize>,
     /// How many iterations to run
     #[arg(long, value_name = "N", default_value_t = 10)]
-    #[arg(value_parser = |text: &str| parse::integer(1..=1_000_000_000)(text))]
+    #[arg(value_parser = parse::integer(1..=1_000_000_000))]
     iterations: usize,
     /// Run for this long instead
     #[arg(long, value_name = "TIME", conflicts_with = "iterations")]
-    #[arg(value_parser = |text: &str| parse::duration(Duration::from_millis(1))(text))]
+    #[arg(value_parser = parse::duration(Duration::from_millis(1)))]
     duration: Option<Duration>,
     /// Sleep this long before each iteration, as a job computes
     #[arg(long, value_name = "TIME", default_value = "0s")]
-    #[arg(value_parser = |text: &str| parse::duration(Duration::ZERO)(text))]
+    #[arg(value_parser = parse::duration(Duration::ZERO))]
     #[arg(default_value_if("fault", IsPresent, "10ms"))]
     pause: Duration,
     /// After the summary, keep the ranks alive until the input is closed

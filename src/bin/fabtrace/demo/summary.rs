@@ -1,16 +1,18 @@
 //! What the demo prints.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
 use clap::builder::styling::{AnsiColor, Style};
-use indicatif::{BinaryBytes, HumanCount};
+use fabtrace_diagnose::words;
+use indicatif::HumanCount;
 use serde::Serialize;
 
 use super::messages::{Plan, Report};
 use super::ring::ELEMENT;
+use crate::output;
 
 /// A whole run. Its fields are those of `--json`.
 #[derive(Debug, Serialize)]
@@ -72,10 +74,9 @@ impl Summary {
     pub(super) fn print(&self, json: bool) -> anyhow::Result<()> {
         let mut out = io::stdout().lock();
         if json {
-            writeln!(out, "{}", serde_json::to_string(self)?)?;
+            output::json(&mut out, self)?;
         } else {
-            let colour = out.is_terminal() && env::var_os("NO_COLOR").is_none();
-            self.write(&mut out, colour)?;
+            self.write(&mut out, output::colour())?;
         }
         Ok(out.flush()?)
     }
@@ -100,9 +101,7 @@ impl Summary {
             "size", "mean time", "bus bandwidth"
         )?;
         for size in &self.sizes {
-            let bytes = BinaryBytes(size.bytes as u64)
-                .to_string()
-                .replace(".00", "");
+            let bytes = words::bytes(size.bytes as u64);
             let (time, rate) = (size.mean_us / 1e3, size.bus_bytes_per_second / 1e6);
             writeln!(out, "{bytes:>12} {time:>9.3} ms {rate:>10.1} MB/s")?;
         }
@@ -111,7 +110,7 @@ impl Summary {
             "\n{good}exact{good:#}: every element checked after {}, {}, {}",
             counted(self.collectives, "all-reduce"),
             counted(self.messages, "message"),
-            BinaryBytes(self.bytes),
+            words::bytes(self.bytes),
         )?;
         if let Some(first) = self.traces.first() {
             let (dir, traces) = (

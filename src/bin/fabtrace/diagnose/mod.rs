@@ -1,15 +1,17 @@
 //! `fabtrace diagnose`.
 
-use std::io::{self, IsTerminal, Write};
+use std::fs;
+use std::io::{self, Write};
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use anyhow::Context;
 use fabtrace_diagnose::{Options, Report, Verdict};
 use indicatif::ProgressBar;
+
+use crate::output;
 
 /// Fewer files than this are read before a progress bar could be.
 const MANY_FILES: usize = 32;
@@ -24,7 +26,7 @@ static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::no_length);
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   fabtrace diagnose                                 the job on this host
-  srun fabtrace snapshot && fabtrace diagnose       a job on many hosts, with a shared FABTRACE_DIR
+  fabtrace diagnose /shared/hang                    what `fabtrace snapshot` copied on many hosts
   fabtrace diagnose dumps/ --html report.html       a page to pass on
   fabtrace diagnose --json | jq .findings[0].culprit")]
 pub(crate) struct Args {
@@ -79,9 +81,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 pub(crate) fn print(report: &Report, json: bool) -> io::Result<()> {
     let mut out = io::stdout().lock();
     if json {
-        serde_json::to_writer(&mut out, report)?;
-        writeln!(out)
-    } else if out.is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) {
+        output::json(out, report)
+    } else if output::colour() {
         write!(out, "{report:#}")
     } else {
         write!(out, "{report}")

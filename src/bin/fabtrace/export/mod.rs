@@ -8,9 +8,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use fabtrace_diagnose::words::printable;
 use fabtrace_export::{Collective, Job, Progress, Selection, Summary};
 use fabtrace_settings::{Loaded, parse};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::output;
 
 /// More processes than this are summed up, not listed.
 const MAX_ROWS: usize = 32;
@@ -21,10 +24,10 @@ const MAX_ROWS: usize = 32;
 /// messages and from each send to its receive.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
-  fabtrace export fabtrace -o job.pftrace                      everything; open it at ui.perfetto.dev
+  fabtrace export fabtrace -o job.pftrace    everything; open it at ui.perfetto.dev
   fabtrace export fabtrace -o part.pftrace --from 2s --to 2.1s --rank 0-3,8
   fabtrace export fabtrace -o one.pftrace --collective AllReduce:120
-  fabtrace export fabtrace -o job.json                         Chrome's JSON")]
+  fabtrace export fabtrace -o job.json       Chrome's JSON")]
 pub(crate) struct Args {
     /// Folders, *.pftrace traces and *.ftrec recorder files [default: FABTRACE_DIR]
     #[arg(value_name = "DIR")]
@@ -36,10 +39,10 @@ pub(crate) struct Args {
     #[arg(long)]
     format: Option<Format>,
     /// Start this long after the job's first event, such as 1.5s or 200ms
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
     from: Option<Duration>,
     /// Stop this long after the job's first event
-    #[arg(long, value_name = "TIME", value_parser = time)]
+    #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
     to: Option<Duration>,
     /// Only these ranks, such as 0-3,8
     #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = Selection::range)]
@@ -106,8 +109,7 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     bar.finish_and_clear();
 
     if args.json {
-        serde_json::to_writer(&mut report, &summary)?;
-        writeln!(report)?;
+        output::json(report, &summary)?;
     } else {
         describe(&mut report, &summary)?;
         writeln!(report, "Wrote {name}; open it at https://ui.perfetto.dev")?;
@@ -192,13 +194,4 @@ fn describe(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
     notes
         .iter()
         .try_for_each(|note| writeln!(out, "note: {}", printable(note)))
-}
-
-/// Text from a file, which must not steer the terminal.
-fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
-}
-
-fn time(text: &str) -> Result<Duration, String> {
-    parse::duration(Duration::ZERO)(text)
 }

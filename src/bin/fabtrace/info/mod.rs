@@ -11,6 +11,7 @@ use fabtrace_ofi::Survey;
 use fabtrace_settings::Loaded;
 
 use self::report::Report;
+use crate::output;
 use crate::run::{Halves, environment, find_library};
 
 /// Show the devices, rails and settings that a job on this host would get
@@ -41,7 +42,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let report = Report::new(Survey::take(&loaded.settings), loaded);
     let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+        output::json(out, &report)?;
     } else {
         text::write(&mut out, &report)?;
     }
@@ -63,7 +64,7 @@ fn print_environment(args: &Args) -> anyhow::Result<()> {
         object.insert(name.into(), value.into());
     }
     if args.json {
-        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&object)?)?;
+        output::json(io::stdout(), &object)?;
     } else {
         write!(io::stdout(), "{script}")?;
     }

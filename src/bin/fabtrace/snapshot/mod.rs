@@ -10,7 +10,9 @@ use fabtrace_recorder::{Copied, Dump};
 use fabtrace_settings::Loaded;
 use serde_json::json;
 
-/// Copy the recorder of each rank on this host, running or killed, for `diagnose` and `export`
+use crate::output;
+
+/// Copy the recorders of this host's ranks, running or killed
 ///
 /// The ranks are not disturbed and need not respond.
 #[derive(Debug, clap::Args)]
@@ -55,7 +57,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut out = io::stdout().lock();
     if args.json {
         let files = Vec::from_iter(dumps.iter().map(to_json));
-        writeln!(out, "{}", json!({ "files": files }))?;
+        output::json(out, &json!({ "files": files }))?;
     } else {
         for dump in &dumps {
             writeln!(out, "{}", printable(&to_line(dump)))?;

@@ -14,6 +14,7 @@ use fabtrace_recorder::{Recording, survey};
 use fabtrace_settings::{Loaded, parse};
 
 use self::view::View;
+use crate::output;
 
 /// Show this host's ranks live: traffic per rail, latency, open requests, collectives
 ///
@@ -26,7 +27,7 @@ use self::view::View;
 pub(crate) struct Args {
     /// The time over which rates are measured
     #[arg(long, value_name = "TIME", default_value = "1s")]
-    #[arg(value_parser = |text: &str| parse::duration(Duration::from_millis(10))(text))]
+    #[arg(value_parser = parse::duration(Duration::from_millis(10)))]
     interval: Duration,
     /// Print one interval and exit, as when the output is not a terminal
     #[arg(long)]
@@ -67,7 +68,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", serde_json::to_string(&view)?)?;
+        output::json(out, &view)?;
     } else {
         for line in text::lines(&view, &sampler.run_dir) {
             writeln!(out, "{line}")?;
