@@ -64,7 +64,8 @@ fn events() -> Result<String, fmt::Error> {
                 FieldType::Choice(names) => {
                     write!(out, " CHOICE({name}, {word}, \"{}\")", names.join("\", \""))
                 }
-                other => unimplemented!("{other:?} has no form in LTTng"),
+                #[allow(unreachable_patterns, reason = "Cargo may turn `runtime` on here too")]
+                other => panic!("{other:?} has no form in LTTng"),
             }?;
             word += field.ty.words();
         }
