@@ -2,34 +2,9 @@
 //!
 //! The plugin is linked in, so that it shares this program's counting allocator.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
+use allocation_counter::measure;
 use fabtrace_driver::{Plugin, Table};
 use support::{Program, done, irecv, isend, limit};
-
-thread_local! {
-    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-// SAFETY: the system's allocator does all the work.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn messages_allocate_nothing() {
@@ -44,20 +19,19 @@ fn messages_allocate_nothing() {
             sender.buffer(1 << 20).unwrap(),
             receiver.buffer(1 << 20).unwrap(),
         );
-        assert!(ALLOCATIONS.get() > 0, "the allocator counts");
+        let registering = measure(|| drop(sender.buffer(8)));
+        assert!(registering.count_total > 0, "the allocator counts");
 
-        let mut allocations_of_a_round = || {
-            let before = ALLOCATIONS.get();
+        let mut round = || {
             for _ in 0..10 {
                 let sends = sizes.map(|size| isend(&mut sender, from.part(0..size)));
                 let receives = sizes.map(|_| irecv(&mut receiver, &[into.all()]));
                 assert_eq!(receives.map(|request| done(request).size(0)), sizes);
                 drop(sends.map(done));
             }
-            ALLOCATIONS.get() - before
         };
         // A queue may first reach its full length in any round, but not in every one.
-        let rounds = [(); 8].map(|()| allocations_of_a_round());
+        let rounds = [(); 8].map(|()| measure(&mut round).count_total);
         assert!(rounds[4..].contains(&0), "allocations by round: {rounds:?}");
     });
     for (fabric, sinks) in [

@@ -6,7 +6,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{fs, io};
 
 use fabtrace_control::{Host, Reply, Server, Switch, Switchboard};
 use fabtrace_sink::runtime::settings::Loaded;
@@ -64,11 +64,7 @@ fn states(reply: &Reply) -> Vec<(&str, bool, bool)> {
 }
 
 fn wait_for_sinks(board: &Board, count: usize) {
-    let deadline = Instant::now() + PATIENCE;
-    while board.hub.sinks().len() != count {
-        assert!(Instant::now() < deadline, "the timer did not fire");
-        thread::sleep(Duration::from_millis(5));
-    }
+    support::wait_until("the timer", || board.hub.sinks().len() == count);
 }
 
 fn sockets(dir: &Path) -> Vec<PathBuf> {

@@ -4,6 +4,8 @@
 //! differ. [`Job::write`] reads them again and draws one process after another. Neither holds more
 //! than a fixed number of records.
 
+#![forbid(unsafe_code)]
+
 mod chrome;
 mod clock;
 mod input;

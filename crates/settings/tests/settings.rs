@@ -163,12 +163,5 @@ fn the_reference_page_is_current() {
             .unwrap();
         }
     }
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/settings.md");
-    if std::env::var_os("BLESS").is_some() {
-        std::fs::write(path, &page).unwrap();
-    }
-    assert!(
-        std::fs::read_to_string(path).unwrap() == page,
-        "docs/settings.md has drifted: run with BLESS=1"
-    );
+    support::assert_current("docs/settings.md", &page);
 }

@@ -5,6 +5,8 @@
 //! alike. Slices are only a view, so a live trace also holds the records themselves, in a
 //! [`Batch`] that Perfetto passes over and [`Reader`] gives back.
 
+#![forbid(unsafe_code)]
+
 mod batch;
 mod canvas;
 mod encoder;

@@ -14,10 +14,7 @@ use fabtrace_sink::event::{ConnClose, ConnOpen, Outcome, SendComplete, SendStart
 use fabtrace_sink::runtime::{Context, Emitter};
 use fabtrace_sink::{Kind, Value};
 use fabtrace_testkit::lttng::{Daemon, Traced};
-use fabtrace_testkit::{Counting, context, own_process, run, sample, soon};
-
-#[global_allocator]
-static ALLOCATIONS: Counting = Counting;
+use fabtrace_testkit::{context, own_process, run, sample, soon};
 
 const EVERYTHING: &[&str] = &["fabtrace:*"];
 
@@ -100,7 +97,7 @@ fn every_event_is_a_tracepoint_with_typed_fields_that_filters_can_use() {
                 });
             }
         };
-        return assert_eq!(ALLOCATIONS.during(sends), 0);
+        return assert_eq!(allocation_counter::measure(sends).count_total, 0);
     };
     let daemon = Daemon::start();
     daemon.record("all", EVERYTHING);

@@ -4,10 +4,7 @@ use fabtrace_sink::Event;
 use fabtrace_sink::event::*;
 use fabtrace_sink::runtime::{Emitter, Hub, StartError};
 use fabtrace_testkit::nvtx::Recorder;
-use fabtrace_testkit::{Counting, context, own_process, run, soon};
-
-#[global_allocator]
-static ALLOCATIONS: Counting = Counting;
+use fabtrace_testkit::{context, own_process, run, soon};
 
 macro_rules! events {
     ($($name:ident { $($field:ident $(: $value:expr)?),* })+) => {
@@ -225,7 +222,7 @@ fabtrace ops: end unknown
 #[test]
 fn a_message_allocates_nothing() {
     record("PER_COMM", |_, emit| {
-        assert!(ALLOCATIONS.during(|| emit(&open())) > 0);
+        assert!(allocation_counter::measure(|| emit(&open())).count_total > 0);
         let messages = || {
             for msg in 0..1000 {
                 emit(&written(msg + 32)[..7]);
@@ -233,7 +230,7 @@ fn a_message_allocates_nothing() {
                 emit(&eager(msg + 5000));
             }
         };
-        assert_eq!(ALLOCATIONS.during(messages), 0);
+        assert_eq!(allocation_counter::measure(messages).count_total, 0);
     });
 }
 

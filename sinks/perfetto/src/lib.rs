@@ -1,5 +1,7 @@
 //! Writes events as a Perfetto trace: to a file per process, to the host's `traced`, or to both.
 
+#![forbid(unsafe_code)]
+
 mod file;
 mod system;
 mod trace;

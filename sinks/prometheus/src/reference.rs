@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::{env, fs};
 
 use crate::label::{Label, MAX_RAILS};
 use crate::table::{Kind, Metric};
@@ -59,13 +58,5 @@ fn page() -> Result<String, std::fmt::Error> {
 
 #[test]
 fn the_reference_page_is_current() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/metrics.md");
-    let page = page().unwrap();
-    if env::var_os("BLESS").is_some() {
-        fs::write(path, &page).unwrap();
-    }
-    assert!(
-        fs::read_to_string(path).unwrap() == page,
-        "docs/metrics.md has drifted: run BLESS=1 cargo test -p fabtrace-prometheus"
-    );
+    support::assert_current("docs/metrics.md", &page().unwrap());
 }

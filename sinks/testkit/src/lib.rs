@@ -1,19 +1,17 @@
 //! What the tests of the sinks share: sample events, captured warnings, and the real readers.
 
-mod allocations;
 mod every_sink;
 pub mod lttng;
 pub mod nvtx;
 mod tools;
 mod warnings;
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fabtrace_sink::runtime::Context;
 use fabtrace_sink::runtime::settings::Loaded;
 use fabtrace_sink::{Event, FieldType, Kind};
 
-pub use allocations::Counting;
 pub use every_sink::EverySink;
 pub use support::repository;
 pub use tools::{c_library, example_sinks, own_process, run};
@@ -28,7 +26,7 @@ pub fn context(variables: &[(&str, &str)]) -> Context {
 
 /// A deadline that only a stuck sink misses, even on a loaded machine.
 pub fn soon() -> Instant {
-    Instant::now() + Duration::from_secs(60)
+    Instant::now() + support::limit()
 }
 
 /// An event whose fields differ from each other and from their defaults, as far as they can.

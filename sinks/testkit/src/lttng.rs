@@ -6,13 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
-use crate::{run, soon};
+use crate::run;
 
 /// Root's daemon would be the whole machine's, so root runs this one as `nobody`.
 const NOBODY: u32 = 65534;
@@ -42,11 +40,8 @@ impl Daemon {
         daemon.args(["--no-kernel", "--quiet"]).stdin(Stdio::null());
         let process = daemon.spawn().expect("`make test` installs lttng-tools");
         let this = Self { home, process };
-        let deadline = soon();
-        while !this.lttng("list").output().unwrap().status.success() {
-            assert!(Instant::now() < deadline, "lttng-sessiond does not answer");
-            thread::sleep(Duration::from_millis(20));
-        }
+        let answers = || this.lttng("list").output().unwrap().status.success();
+        support::wait_until("lttng-sessiond to answer", answers);
         this
     }
 

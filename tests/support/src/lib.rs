@@ -1,7 +1,7 @@
-//! What the tests that span processes share. Everything here panics on failure, saying why.
+//! What the tests share. Everything here panics on failure, saying why.
 //!
-//! A test's first statement declares what its ranks do. The ranks are copies of the test binary,
-//! which run that same test up to that statement, do the work and exit.
+//! A test that spans processes first declares what its ranks do. The ranks are copies of the test
+//! binary, which run that same test up to that statement, do the work and exit.
 //!
 //! ```no_run
 //! use support::{Program, recv_checked, send_filled};
@@ -30,6 +30,7 @@ mod job;
 mod paths;
 pub mod pattern;
 mod rank;
+mod reference;
 mod sandbox;
 mod transfer;
 mod usage;
@@ -40,6 +41,7 @@ pub use crate::child::{Child, Finished, Signal};
 pub use crate::job::{Job, Program, Running};
 pub use crate::paths::{command, libfabric2, library, program, python, repository, skip, tool};
 pub use crate::rank::Rank;
+pub use crate::reference::assert_current;
 pub use crate::sandbox::Sandbox;
 pub use crate::transfer::{done, irecv, isend, recv_checked, send_filled};
 pub use crate::usage::Usage;

@@ -1,7 +1,5 @@
 //! What each event does to the metrics.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
@@ -268,37 +266,17 @@ fn the_worst_case_stays_within_2000_series_and_passes_promtool() {
     promtool_accepts(&rank.page());
 }
 
-struct Counting;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-// SAFETY: every call is passed on unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
 #[test]
 fn messages_allocate_nothing_even_unscraped_and_behind_a_stuck_request() {
     let mut rank = Rank::start(&[]);
     rank.emit(1, event!(ConnOpen, direction: Direction::Send));
     rank.emit(1, event!(SendStart, msg: u64::MAX));
     send_eagerly(&mut rank.emitter, 0, 0);
-    let before = ALLOCATIONS.get();
-    for msg in 1..50_000 {
-        send_eagerly(&mut rank.emitter, 0, msg);
-        rank.emit(2, collective(Func::AllReduce, msg, 1000));
-    }
-    assert_eq!(ALLOCATIONS.get(), before);
+    let made = allocation_counter::measure(|| {
+        for msg in 1..50_000 {
+            send_eagerly(&mut rank.emitter, 0, msg);
+            rank.emit(2, collective(Func::AllReduce, msg, 1000));
+        }
+    });
+    assert_eq!(made.count_total, 0);
 }

@@ -1,13 +1,12 @@
 //! The files in `dashboards/`, read by their real readers.
 
-use std::path::Path;
 use std::process::Command;
 
 use crate::succeeds;
 
 fn in_repository(program: &str) -> Command {
     let mut command = Command::new(program);
-    command.current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("../.."));
+    command.current_dir(support::repository());
     command
 }
 

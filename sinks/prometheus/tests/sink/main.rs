@@ -5,18 +5,15 @@ mod dashboards;
 mod serving;
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use fabtrace_sink::runtime::settings::Loaded;
 use fabtrace_sink::runtime::{Context, Emitter, Typed};
+use fabtrace_testkit::soon;
 use tempfile::TempDir;
-
-const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A process with the sink on.
 struct Rank {
@@ -30,9 +27,7 @@ fn context(dir: &Path, settings: &[(&str, &str)]) -> Context {
         ("FABTRACE_DIR", dir.to_str().unwrap()),
         ("FABTRACE_PROMETHEUS_ADDR", "127.0.0.1:0"),
     ];
-    let loaded = Loaded::from_vars(defaults.iter().chain(settings).copied());
-    assert!(loaded.warnings.is_empty(), "{:?}", loaded.warnings);
-    Context::new(&loaded)
+    fabtrace_testkit::context(&[&defaults, settings].concat())
 }
 
 impl Rank {
@@ -49,7 +44,7 @@ impl Rank {
     }
 
     fn stop(&self) {
-        (self.context.hub).detach("prometheus", Instant::now() + PATIENCE);
+        (self.context.hub).detach("prometheus", soon());
     }
 
     fn emit(&mut self, at_us: u64, event: impl Typed) {
@@ -73,7 +68,7 @@ impl Rank {
 
     fn send(&self, request: &[u8]) -> TcpStream {
         let mut socket = TcpStream::connect(self.address()).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(support::limit())).unwrap();
         socket.write_all(request).unwrap();
         socket
     }
@@ -113,15 +108,6 @@ impl Rank {
 impl Drop for Rank {
     fn drop(&mut self) {
         self.stop();
-    }
-}
-
-#[track_caller]
-fn eventually(mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !holds() {
-        assert!(Instant::now() < deadline, "it never held");
-        thread::sleep(Duration::from_millis(20));
     }
 }
 

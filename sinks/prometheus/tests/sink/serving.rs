@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
 use std::{fs, ptr};
 
 use fabtrace_sink::event::{Outcome, SendComplete};
+use fabtrace_testkit::Warnings;
+use support::wait_until;
 
-use crate::{Rank, context, eventually, promtool_accepts};
+use crate::{Rank, context, promtool_accepts};
 
 #[test]
 fn eight_ranks_take_a_port_each_and_remove_their_targets() {
@@ -79,7 +80,7 @@ fn the_textfile_follows_the_counts_and_goes_at_the_end() {
     );
     let path = dir.path().join(rank.context.file_stem() + ".prom");
     let read = || fs::read_to_string(&path).unwrap();
-    eventually(|| read().contains("} 12345\n"));
+    wait_until("the new count", || read().contains("} 12345\n"));
 
     let (page, pid) = (read(), format!("pid=\"{}\"", std::process::id()));
     assert!(
@@ -128,38 +129,15 @@ fn wrong_requests_are_turned_away() {
     rank.expect(&[("dropped_scrapes_total", 0.0)]);
 }
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
-
-impl io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[test]
 fn scrapers_that_never_read_cost_counted_drops_and_one_warning() {
-    let log = Log::default();
-    let writer = log.clone();
-    tracing_subscriber::fmt()
-        .with_writer(move || writer.clone())
-        .init();
-
+    let warnings = Warnings::capture();
     let rank = Rank::start(&[]);
     let requests: [&[u8]; 2] = [b"GET /metrics HTTP/1.1\r\n\r\n", b"GET /met"];
     let _stuck: Vec<_> = (0..40).map(|n| rank.send(requests[n % 2])).collect();
     // Sixteen are kept waiting, and a good scrape gets through at once.
     assert!(rank.scrape()["dropped_scrapes_total"] >= 24.0);
-    let log = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-    assert_eq!(
-        log.matches(&format!("a scraper of {}", rank.address()))
-            .count(),
-        1
-    );
+    warnings.only(&format!("a scraper of {}", rank.address()));
 }
 
 #[test]
@@ -178,7 +156,9 @@ fn a_forked_child_does_not_hold_the_port() {
     };
     assert!(child > 0);
     rank.stop();
-    eventually(|| TcpStream::connect(&address).is_err());
+    wait_until("the port to close", || {
+        TcpStream::connect(&address).is_err()
+    });
     // SAFETY: the id is that of our own child.
     unsafe {
         libc::kill(child, libc::SIGKILL);

@@ -1,14 +1,14 @@
 //! Events to record, and a recorder to record them.
 
+use std::fs;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use fabtrace_recorder::{Recording, files_in};
 use fabtrace_sink::event::*;
 use fabtrace_sink::runtime::{Context, Emitter};
 use fabtrace_sink::{Event, Record};
 use fabtrace_testkit::{context, soon};
+use support::wait_for;
 use tempfile::TempDir;
 
 /// An event with these fields, and defaults for the rest.
@@ -138,17 +138,6 @@ pub(crate) fn records(events: impl IntoIterator<Item = Event>) -> Vec<Record> {
 
 pub(crate) fn record(events: impl IntoIterator<Item = Event>) -> Recording {
     Recording::from_records(records(events))
-}
-
-pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = soon();
-    loop {
-        if let Some(found) = attempt() {
-            return found;
-        }
-        assert!(Instant::now() < deadline, "{what} did not come");
-        thread::sleep(Duration::from_millis(5));
-    }
 }
 
 /// A process with folders of its own, and the smallest recorder.

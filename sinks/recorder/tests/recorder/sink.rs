@@ -9,8 +9,9 @@ use fabtrace_recorder::{Liveness, Reason, Recording};
 use fabtrace_sink::Event;
 use fabtrace_sink::event::Direction::Send;
 use fabtrace_testkit::{Warnings, soon};
+use support::wait_for;
 
-use crate::script::{Process, emit, event, open, send, troubled_rank, wait_for};
+use crate::script::{Process, emit, event, open, send, troubled_rank};
 
 #[test]
 fn the_file_is_private_allocated_and_names_its_running_process() {
