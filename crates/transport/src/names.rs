@@ -68,13 +68,17 @@ impl Names {
             next: self.first,
         });
         if lane.tag != tag {
-            return Err(Error::invalid(format_args!(
-                "tags {} and {tag} on one connection do not differ in their low 24 bits",
-                lane.tag
-            )));
+            return Err(too_alike(lane.tag, tag));
         }
         Ok(lane)
     }
+}
+
+#[cold]
+fn too_alike(known: i32, new: i32) -> Error {
+    Error::invalid(format_args!(
+        "tags {known} and {new} on one connection do not differ in their low 24 bits"
+    ))
 }
 
 #[cfg(test)]

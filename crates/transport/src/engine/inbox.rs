@@ -205,18 +205,28 @@ impl Engine {
     }
 
     pub(super) fn read_packet(&mut self, key: Key, packet: Packet, len: usize) {
-        // The hold of this function keeps the packet while its frames come and go from stashes.
-        let held = self.held.insert(Held {
-            link: key,
-            packet: None,
-            users: 1,
-        });
-        let outcome = self.read_frames(key, held, &packet[..len]);
-        self.held[held].packet = Some(packet);
+        let mut held = None;
+        let outcome = self.read_frames(key, &mut held, &packet[..len]);
+        match held {
+            None => self.release_packet(key, packet),
+            Some(held) => {
+                self.held[held].packet = Some(packet);
+                self.unhold(held);
+                self.list(key);
+            }
+        }
         if let Err(cause) = outcome {
             self.give_up_link(key, cause);
         }
-        self.unhold(held);
+    }
+
+    /// Frees a received packet, so that its credit can go back.
+    #[inline]
+    fn release_packet(&mut self, key: Key, packet: Packet) {
+        let link = &mut self.links[key];
+        link.credits.release();
+        let (port, rail) = (link.port, link.inbox_rail);
+        self.recycle(port, rail, packet);
         self.list(key);
     }
 
@@ -233,15 +243,18 @@ impl Engine {
             ..
         }) = self.held.remove(key)
         {
-            let link = &mut self.links[link_key];
-            link.credits.release();
-            let (port, rail) = (link.port, link.inbox_rail);
-            self.recycle(port, rail, packet);
-            self.list(link_key);
+            self.release_packet(link_key, packet);
         }
     }
 
-    fn read_frames(&mut self, link: Key, held: Key, packet: &[u8]) -> Result<(), Cause> {
+    /// Sets `held` if a frame is stashed. The caller then has a hold too, so that the packet stays
+    /// even if a later frame empties the stash.
+    fn read_frames(
+        &mut self,
+        link: Key,
+        held: &mut Option<Key>,
+        packet: &[u8],
+    ) -> Result<(), Cause> {
         let (header, mut frames) = Header::parse(packet).map_err(Cause::protocol)?;
         self.links[link]
             .credits
@@ -257,6 +270,13 @@ impl Engine {
                         continue;
                     };
                     if self.on_eager(conn, eager, payload) {
+                        let held = *held.get_or_insert_with(|| {
+                            self.held.insert(Held {
+                                link,
+                                packet: None,
+                                users: 1,
+                            })
+                        });
                         let end = packet.len() - frames.len();
                         let stashed = Stashed {
                             held,

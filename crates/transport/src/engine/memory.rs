@@ -23,6 +23,17 @@ fn memory(buffer: Buffer) -> Memory {
     }
 }
 
+#[cold]
+fn outside(post: &Post, whole: &Buffer) -> Error {
+    Error::invalid(format_args!(
+        "the {} bytes at {:#x} are not within their registration of {} bytes at {:#x}",
+        post.len,
+        post.address,
+        whole.len(),
+        whole.address()
+    ))
+}
+
 impl Engine {
     /// Lets a connection use `buffer`. Only a receiving end opens it to remote writes.
     pub fn register(
@@ -124,13 +135,7 @@ impl Engine {
                 buffer,
                 source: Some((key, hold.region)),
             }),
-            _ => Err(Error::invalid(format_args!(
-                "the {} bytes at {:#x} are not within their registration of {} bytes at {:#x}",
-                post.len,
-                post.address,
-                whole.len(),
-                whole.address()
-            ))),
+            _ => Err(outside(post, whole)),
         }
     }
 }

@@ -31,10 +31,15 @@ impl Engine {
     /// poll: a lone message leaves at once, and a burst shares packets.
     #[inline]
     pub(super) fn post_unless_batching(&mut self, key: Key) {
-        let link = &self.links[key];
-        if link.packets_out == 0 && (link.draft.is_some() || !link.backlog.is_empty()) {
-            self.post_packets(key);
+        let link = &mut self.links[key];
+        if link.packets_out > 0 || (link.draft.is_none() && link.backlog.is_empty()) {
+            return;
         }
+        // This spares the next poll a second look. A refusal lists the link again.
+        if !link.has_work() && self.listed.pop_if(|listed| *listed == key).is_some() {
+            link.listed = false;
+        }
+        self.post_packets(key);
     }
 
     /// Posts what each listed link has, and keeps listed those that the fabric refused.
@@ -45,11 +50,17 @@ impl Engine {
             let key = self.listed[index];
             if let Some(link) = self.links.get_mut(key) {
                 link.listed = false;
-                self.post_work(key);
+                if link.has_work() {
+                    self.post_work(key);
+                }
                 self.post_packets(key);
             }
         }
-        self.listed.drain(..count);
+        if self.listed.len() == count {
+            self.listed.clear();
+        } else {
+            self.listed.drain(..count);
+        }
     }
 
     /// Makes sure that the link has a draft with room for an eager message of `len` bytes.
@@ -106,13 +117,13 @@ impl Engine {
         let (route, rail) = (peer.home, peer.home.rail);
         loop {
             let has_news = !link.backlog.is_empty() || link.credits.are_due();
+            if link.draft.is_none() && !(has_news && link.credits.allow_control()) {
+                return Ok(true);
+            }
             let mut draft = match link.draft.take() {
                 Some(draft) => draft,
-                None if has_news && link.credits.allow_control() => self
-                    .pool
-                    .draft(&mut *self.fabric)
+                None => (self.pool.draft(&mut *self.fabric))
                     .map_err(|error| Cause::fabric(&error, rail))?,
-                None => return Ok(true),
             };
             while link
                 .backlog

@@ -220,7 +220,13 @@ impl Link {
 
     /// Whether the fabric has none of its operations.
     pub(crate) fn is_still(&self) -> bool {
-        self.packets_out == 0 && self.watch.rails.iter().all(|rail| rail.pending == 0)
+        self.packets_out == 0 && !self.has_work()
+    }
+
+    /// Whether any RDMA operation is queued or posted.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        self.watch.rails.iter().any(|rail| rail.pending > 0)
     }
 
     /// The rail for the next segment. Rotating spreads messages that are too small to stripe.
