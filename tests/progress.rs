@@ -63,6 +63,7 @@ fn each_later_rail_of_native_tcp_has_a_thread_until_finalize() {
     let job = |threads: usize| {
         (program.job(2).argument(threads))
             .rank_env(0, "FABTRACE_PROGRESS_THREADS", "on")
+            .rank_env(1, "FABTRACE_PROGRESS_THREADS", "off")
             .rank_env(1, "FABTRACE_FORCE_NUM_RAILS", "4")
     };
     job(3).run();

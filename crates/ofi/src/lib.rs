@@ -17,6 +17,7 @@ mod raw;
 mod select;
 mod sockets;
 mod survey;
+mod threads;
 
 use std::ffi::OsString;
 
@@ -41,9 +42,10 @@ pub fn discover(settings: &Settings) -> Result<Box<dyn Network>, Error> {
     let network = OfiNetwork::new(choice, settings)?;
     let (choice, gpu) = (&network.choice, &network.gpu);
     tracing::info!(
-        "libfabric {}, provider {}; GPU memory {gpu}",
+        "libfabric {}, provider {}; GPU memory {gpu}; progress threads {}",
         choice.libfabric,
-        choice.provider
+        choice.provider,
+        choice.threads
     );
     for warning in network.warnings() {
         tracing::warn!("{warning}");

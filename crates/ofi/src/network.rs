@@ -40,7 +40,7 @@ impl OfiNetwork {
                 .then(interfaces::lifeline_ip)
                 .transpose()?,
             warned_of_class: false,
-            ignores_threads: settings.progress_threads && !choice.threaded,
+            ignores_threads: settings.progress_threads == Some(true) && !choice.threads.are_on(),
             choice,
         };
         let devices = network
@@ -161,7 +161,7 @@ impl Network for OfiNetwork {
             groups,
             nics,
             profile,
-            threaded,
+            threads,
             ..
         } = &self.choice;
         let rails = groups.get(device);
@@ -178,7 +178,7 @@ impl Network for OfiNetwork {
                 self.gpu.clone(),
             )?))
         };
-        if !threaded || rails.len() == 1 {
+        if !threads.are_on() || rails.len() == 1 {
             return open(rails);
         }
         let each = rails.chunks(1).map(open).collect::<Result<_, _>>()?;

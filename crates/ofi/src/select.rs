@@ -11,6 +11,7 @@ use crate::nic::Nic;
 use crate::profile::Profile;
 use crate::quirks::{Medium, Quirks};
 use crate::raw::{Hints, Info, Library, Version};
+use crate::threads::{Host, Threads};
 use crate::variable;
 
 /// Providers that reach only this host.
@@ -36,7 +37,7 @@ pub(crate) struct Choice {
     /// For each device, the NIC of each rail.
     pub(crate) groups: Vec<Vec<usize>>,
     /// Whether the rails after a device's first get progress threads.
-    pub(crate) threaded: bool,
+    pub(crate) threads: Threads,
 }
 
 /// A provider that meets the protocol's needs, with its entries.
@@ -153,9 +154,10 @@ impl Offer {
         }
         let profile = Profile::probe(self.quirks, &nics, self.hmem).map_err(|e| e.to_string())?;
         let gpus = sysfs.gpus();
-        let threaded = settings.progress_threads && self.quirks.medium == Medium::Tcp;
+        let host = Host::this(gpus.len());
+        let threads = Threads::decide(settings.progress_threads, self.quirks.medium, host);
         // Interfaces may lead to different networks, so they are joined only on request.
-        let tcp_rails = if threaded && nics.len() == 1 {
+        let tcp_rails = if threads.are_on() && nics.len() == 1 {
             MAX_RAILS
         } else {
             1
@@ -181,7 +183,7 @@ impl Offer {
             nics,
             gpus,
             groups,
-            threaded,
+            threads,
         })
     }
 

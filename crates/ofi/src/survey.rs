@@ -21,6 +21,8 @@ pub struct Survey {
     pub devices: Vec<Placed>,
     /// What becomes of GPU memory and why, as the end of a sentence about it.
     pub gpu_memory: Option<String>,
+    /// Whether there are progress threads and why, as the end of a sentence about them.
+    pub progress_threads: Option<String>,
     /// Every provider but the one in use.
     pub passed_over: Vec<PassedOver>,
     /// What the plugin would warn of.
@@ -76,6 +78,7 @@ impl Survey {
             });
         }
         self.gpu_memory = Some(network.gpu.to_string());
+        self.progress_threads = Some(choice.threads.to_string());
         self.warnings = network.warnings();
         Ok(())
     }

@@ -147,8 +147,10 @@ settings! {
     Transport "FORCE_NUM_RAILS" (aliased) force_num_rails: Option<usize> = "auto",
         parse::unless(&["auto", "0"], parse::integer(1..=4));
     /// On tcp, give every rail but the first a thread that copies its data, and a lone interface
-    /// four rails. Each thread takes a core while large messages flow.
-    Transport "PROGRESS_THREADS" progress_threads: bool = "off", parse::switch;
+    /// four rails. Each thread takes a core while large messages flow. `auto` is on where the host
+    /// has a GPU and a rank has 8 CPUs.
+    Transport "PROGRESS_THREADS" progress_threads: Option<bool> = "auto",
+        parse::unless(&["auto"], parse::switch);
     /// Largest message sent without waiting for the receiver's control message; or `off`.
     Transport "EAGER_MAX_SIZE" (aliased) eager_max_size: Option<usize> = "8KiB",
         parse::unless(&["off", "-1"], parse::size(0..=64 * KIB));

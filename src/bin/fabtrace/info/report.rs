@@ -10,6 +10,8 @@ pub(super) struct Report {
     pub(super) provider: Option<String>,
     /// The end of a sentence that starts with "GPU memory".
     pub(super) gpu_memory: Option<String>,
+    /// The end of a sentence that starts with "Progress threads".
+    pub(super) progress_threads: Option<String>,
     pub(super) gpus: Vec<String>,
     pub(super) devices: Vec<Device>,
     pub(super) passed_over: Vec<PassedOver>,
@@ -74,6 +76,7 @@ impl Report {
                 .first()
                 .map(|first| first.device.provider.clone()),
             gpu_memory: survey.gpu_memory,
+            progress_threads: survey.progress_threads,
             gpus: survey.gpus,
             devices: survey.devices.into_iter().map(Device::from).collect(),
             passed_over: passed_over

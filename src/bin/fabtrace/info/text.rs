@@ -16,6 +16,9 @@ pub(super) fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if let Some(fate) = &report.gpu_memory {
         writeln!(out, "GPU memory {fate}")?;
     }
+    if let Some(state) = &report.progress_threads {
+        writeln!(out, "Progress threads {state}")?;
+    }
     tree(out, report)?;
 
     let passed_over = report
