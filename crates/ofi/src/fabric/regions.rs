@@ -19,10 +19,13 @@ pub(super) const PACKET_ACCESS: u64 = sys::FI_SEND | sys::FI_RECV | sys::FI_WRIT
 
 /// The least access that serves an application's buffer.
 pub(super) fn access_flags(access: Access, location: Location) -> u64 {
+    // On a card that cannot write, efa has the target read the data instead. Up to libfabric 2.1
+    // only `FI_RECV` lets the card store it.
+    const TARGET: u64 = sys::FI_REMOTE_WRITE | sys::FI_RECV;
     match (access, location) {
         (Access::Source, _) => sys::FI_WRITE,
-        (Access::Target, Location::Host) => sys::FI_REMOTE_WRITE,
-        (Access::Target, Location::Cuda) => sys::FI_REMOTE_WRITE | sys::FI_REMOTE_READ,
+        (Access::Target, Location::Host) => TARGET,
+        (Access::Target, Location::Cuda) => TARGET | sys::FI_REMOTE_READ,
     }
 }
 

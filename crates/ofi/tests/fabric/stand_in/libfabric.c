@@ -53,6 +53,8 @@ static int regattr(struct fid *domain, const struct fi_mr_attr *asked, uint64_t 
                    struct fid_mr **region) {
     const struct dmabuf *dmabuf = flags & MR_DMABUF ? (const void *)asked->mr_iov : NULL;
     struct iovec range = *asked->mr_iov;
+    // Where efa emulates a write by a read, older releases need this for the card to store it.
+    assert(!(asked->access & FI_REMOTE_WRITE) || asked->access & FI_RECV);
     if (dmabuf) {
         assert(!has("old-release") && fcntl(dmabuf->fd, F_GETFD) >= 0);
         range = (struct iovec){dmabuf->base_addr + dmabuf->offset, dmabuf->len};
