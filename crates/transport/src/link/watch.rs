@@ -22,8 +22,9 @@ pub(crate) struct RailCounts {
     pub(crate) unsent: bool,
     /// How much of `sent` the peer has confirmed.
     confirmed: u64,
-    /// `completed` at the last report.
+    /// `completed` at the last report, and whether it was behind then.
     completed_before: u64,
+    was_behind: bool,
     stuck_for: Duration,
 }
 
@@ -73,7 +74,9 @@ impl Watch {
         for (rail, arrived) in self.rails.iter_mut().zip(arrived) {
             let moved = arrived != rail.confirmed || rail.completed != rail.completed_before;
             (rail.confirmed, rail.completed_before) = (arrived, rail.completed);
-            let stuck = rail.is_behind() && !moved;
+            // Time in which the rail had nothing to do does not count against it.
+            let stuck = rail.was_behind && rail.is_behind() && !moved;
+            rail.was_behind = rail.is_behind();
             rail.stuck_for = if stuck {
                 rail.stuck_for + watched
             } else {
@@ -89,4 +92,21 @@ impl Watch {
 
 fn interval(timeout: Duration) -> Duration {
     (timeout / 8).min(MAX_PROBE_INTERVAL)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rail_that_was_idle_gets_its_whole_timeout() {
+        let (timeout, posted) = (Duration::from_secs(8), Duration::from_secs(100));
+        let mut watch = Watch::default();
+        watch.rails[1].sent = 1;
+        let verdict = (0..20).map(Duration::from_secs).find_map(|waited| {
+            assert!(watch.probe(posted + waited, timeout));
+            Some((watch.report([0; _], posted + waited, timeout)?, waited))
+        });
+        assert_eq!(verdict, Some((1, timeout)));
+    }
 }

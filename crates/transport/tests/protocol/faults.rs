@@ -5,7 +5,7 @@ use std::time::Duration;
 use fabtrace_fabric::Location;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Fault, WaitFor};
-use fabtrace_transport::Error;
+use fabtrace_transport::{Error, Post};
 
 use crate::rig::{EAGER, Rig, STALL, TIMEOUT, each_world};
 use crate::traffic::Stream;
@@ -24,10 +24,11 @@ fn begin(rig: &mut Rig, stream: &mut Stream) {
     }
 }
 
+/// Steps a stream until it fails, or has nothing left to do at the ends that run.
 fn run(rig: &mut Rig, stream: &mut Stream) -> Result<(), Error> {
-    while !stream.is_done() {
+    while !stream.is_done(rig) {
         stream.step(rig)?;
-        rig.pass(Duration::from_millis(5));
+        rig.pass(Duration::from_millis(1));
     }
     Ok(())
 }
@@ -47,7 +48,15 @@ fn a_killed_peer_is_named_at_once_and_others_carry_on() {
         begin(rig, &mut stream);
         rig.kill(victim.node);
         let killed = rig.now;
-        let (fault, message) = fault(run(rig, &mut stream));
+        let (fault, message) = fault(run(rig, &mut stream).and_then(|()| {
+            // All its messages had crossed already.
+            let memory = rig.lend(survivor, 5000, Location::Host);
+            let ticket = match survivor.node {
+                0 => rig.try_send(survivor, memory.post(5000, 0)),
+                _ => rig.try_recv(survivor, &[memory.post(5000, 0)], false),
+            };
+            rig.wait(ticket?.unwrap())
+        }));
         assert_eq!(fault, Fault::PeerDied);
         assert!(
             message.contains(&format!(
@@ -119,6 +128,8 @@ fn what_a_peer_sent_before_it_left_is_still_received() {
         } else {
             rig.kill(0)
         }
+        // Short steps first, in which even the slowest world delivers what is on its way.
+        rig.idle(Duration::from_millis(200));
         rig.idle(Duration::from_secs(2));
         let (second, copied) = early.unwrap_or_else(|| rig.recv(receiver, 8));
         assert_eq!(
@@ -156,9 +167,11 @@ fn a_stopped_peer_is_one_stall_and_no_failure() {
         begin(rig, &mut stream);
         let stopped = rig.rng.usize(..2);
         rig.nodes[stopped].running = false;
-        for _ in 0..1200 {
+        // All that needs no peer ends first, however slow this world is.
+        (0..1000).for_each(|_| stream.step(rig).unwrap());
+        for _ in 0..300 {
             stream.step(rig).unwrap();
-            rig.pass(Duration::from_secs(1));
+            rig.pass(Duration::from_secs(4));
         }
         let stalls = rig.events(1 - stopped).iter().filter_map(|event| {
             if let Event::Stall(e) = event {
@@ -195,7 +208,7 @@ fn a_dead_rail_is_named_at_both_ends_and_a_blip_is_survived() {
         rig.world.cut_rail(host, rail, true);
         let cut = rig.now;
         let ((recv, _target), (_, _source)) = (rig.recv(ends.1, 9000), rig.send(ends.0, 9000));
-        rig.idle(2 * TIMEOUT);
+        (0..2).for_each(|_| rig.idle(TIMEOUT));
         let (kind, message) = fault(rig.test(recv));
         assert!(
             kind == Fault::RailDead && message.contains(&format!("on rail {rail}")),
@@ -240,7 +253,11 @@ fn a_failed_completion_is_sticky_and_spares_other_peers() {
             "{first:?}"
         );
         rig.exchange(other, 5000);
-        assert_eq!(fault(run(rig, &mut more)).0, Fault::Fabric);
+        rig.idle(Duration::from_secs(1));
+        assert_eq!(
+            fault(rig.try_send(ends.0, Post::default())).0,
+            Fault::Fabric
+        );
         rig.finish();
     });
 }

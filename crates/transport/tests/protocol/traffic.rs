@@ -100,8 +100,10 @@ impl Stream {
         }
     }
 
-    pub(crate) fn is_done(&self) -> bool {
-        self.to_send.len() + self.to_recv.len() + self.sending.len() + self.receiving.len() == 0
+    pub(crate) fn is_done(&self, rig: &Rig) -> bool {
+        let is_done = |end: End, left| left == 0 || !rig.nodes[end.node].running;
+        is_done(self.ends.0, self.to_send.len() + self.sending.len())
+            && is_done(self.ends.1, self.to_recv.len() + self.receiving.len())
     }
 
     pub(crate) fn step(&mut self, rig: &mut Rig) -> Result<(), fabtrace_transport::Error> {
@@ -181,7 +183,7 @@ fn random_traffic_among_unlike_nodes_is_exact() {
             .map(|ends| Stream::new(rig, ends, 40))
             .collect();
         // Time stands still, so no tick helps an end that has stopped polling.
-        while !streams.iter().all(Stream::is_done) {
+        while !streams.iter().all(|stream| stream.is_done(rig)) {
             streams
                 .iter_mut()
                 .for_each(|stream| stream.step(rig).unwrap());
