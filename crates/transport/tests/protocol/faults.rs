@@ -163,16 +163,18 @@ fn what_a_peer_sent_before_it_left_is_still_received() {
 fn a_stopped_peer_is_one_stall_and_no_failure() {
     each_world(3, |rig| {
         let ends = rig.pair(2);
-        let mut stream = Stream::new(rig, ends, 300);
+        let (sender, receiver) = rig.connect(0, 1);
+        let mut stream = Stream::new(rig, ends, 100);
         begin(rig, &mut stream);
         let stopped = rig.rng.usize(..2);
         rig.nodes[stopped].running = false;
+        let _unanswered = match stopped {
+            0 => rig.recv(receiver, 5000),
+            _ => rig.send(sender, 5000),
+        };
         // All that needs no peer ends first, however slow this world is.
-        (0..1000).for_each(|_| stream.step(rig).unwrap());
-        for _ in 0..300 {
-            stream.step(rig).unwrap();
-            rig.pass(Duration::from_secs(4));
-        }
+        rig.idle(Duration::from_secs(1));
+        rig.idle(Duration::from_secs(1200));
         let stalls = rig.events(1 - stopped).iter().filter_map(|event| {
             if let Event::Stall(e) = event {
                 Some(*e)
@@ -181,7 +183,12 @@ fn a_stopped_peer_is_one_stall_and_no_failure() {
             }
         });
         let stalls: Vec<_> = stalls.collect();
-        assert!(stalls.len() == 1, "{stalls:?}");
+        // The stream has one too, unless it happened to wait for nothing.
+        match stalls[..] {
+            [_] => {}
+            [first, second] => assert_ne!(first.conn, second.conn),
+            _ => panic!("{stalls:?}"),
+        }
         assert!(stalls.iter().all(
             |stall| stall.age_ns >= STALL.as_nanos() as u64 && stall.reason != WaitFor::Unknown
         ));
