@@ -96,6 +96,24 @@ fn every_version_describes_the_same_device() {
 }
 
 #[test]
+fn a_device_fuses_alone_into_itself_and_never_with_itself() {
+    let program = Program::new(|_| {
+        for version in VERSIONS.filter(|&version| version >= 9) {
+            let plugin = Plugin::open_version(support::library(), version).unwrap();
+            let net = plugin.init(version.into()).unwrap();
+            let devices = net.devices().unwrap();
+            assert_eq!(net.make_device(&[0]).unwrap(), 0, "v{version}");
+            for parts in [&[][..], &[0, 0], &[-1], &[0, devices]] {
+                let code = net.make_device(parts).unwrap_err().code();
+                assert_eq!(code, Some(NcclResult::INVALID_ARGUMENT), "{parts:?}");
+            }
+            assert_eq!(net.devices().unwrap(), devices);
+        }
+    });
+    program.job(1).run();
+}
+
+#[test]
 fn init_reports_through_nccls_logger() {
     let program = Program::new(|rank| {
         let name = rank.net().properties(0).unwrap().name;
