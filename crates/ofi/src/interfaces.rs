@@ -37,7 +37,7 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
 }
 
 /// libfabric's own choice of interface, as a variable and its value. fabtrace applies it itself,
-/// because libfabric takes only one name and uses every interface if that one is unknown.
+/// because libfabric takes only one name and does not say if that one is unknown.
 pub(crate) fn named_for(provider: &str) -> Option<(&'static str, String)> {
     let net = provider.starts_with("net").then_some("FI_NET_IFACE");
     let mut names = net.into_iter().chain(["FI_TCP_IFACE"]);
@@ -100,17 +100,21 @@ pub(crate) fn for_tcp<'a>(
     })
 }
 
-/// The address at which peers reach this host's lifelines, when the fabric itself is not IP.
-pub(crate) fn lifeline_ip() -> Result<IpAddr, Error> {
+/// The addresses of this host's interfaces that are up.
+pub(crate) fn up() -> Result<Vec<Interface>, Error> {
     let all = if_addrs::get_if_addrs().map_err(|error| Error::new("getifaddrs", error))?;
     let up = all.into_iter().filter(if_addrs::Interface::is_oper_up);
-    let up: Vec<_> = up
+    Ok(up
         .map(|up| Interface {
             ip: up.ip(),
             name: up.name,
         })
-        .collect();
-    like_nccl(&up, variable("NCCL_SOCKET_IFNAME").as_deref())
+        .collect())
+}
+
+/// The address at which peers reach this host's lifelines, when the fabric itself is not IP.
+pub(crate) fn lifeline_ip() -> Result<IpAddr, Error> {
+    like_nccl(&up()?, variable("NCCL_SOCKET_IFNAME").as_deref())
 }
 
 /// Picks the interface that NCCL's bootstrap picks, since peers are known to reach that one.

@@ -220,9 +220,17 @@ fn cards_that_are_up(mut entries: Vec<Info>) -> Vec<Info> {
 /// One entry for each interface that tcp is to use.
 fn allowed_interfaces(
     provider: &str,
-    entries: Vec<Info>,
+    mut entries: Vec<Info>,
     settings: &Settings,
 ) -> Result<Vec<Info>, String> {
+    // Given a list or an unknown name, older releases offer every interface, and newer ones none.
+    if let Some(bare) = entries.first()
+        && entries.iter().all(|entry| entry.ip().is_none())
+    {
+        let up = interfaces::up().map_err(|error| error.to_string())?;
+        let place = |on: &Interface| bare.on_interface(&on.name, on.ip);
+        entries = up.iter().filter_map(place).collect();
+    }
     let interface = |entry: &Info| {
         Some(Interface {
             name: entry.domain(),

@@ -1,7 +1,7 @@
 //! What providers offer: `fi_getinfo` and its results.
 
-use std::ffi::c_int;
-use std::net::IpAddr;
+use std::ffi::{CString, c_int};
+use std::net::{IpAddr, SocketAddr};
 use std::ptr::{self, NonNull};
 
 use fabtrace_fabric::Error;
@@ -126,6 +126,36 @@ impl Info {
             unsafe { (*copy.get().tx_attr).tclass = class };
         }
         Ok(copy)
+    }
+
+    /// A copy of a tcp entry, on the interface with this name and address.
+    pub(crate) fn on_interface(&self, name: &str, ip: IpAddr) -> Option<Self> {
+        let (copy, name) = (
+            Self::copy_of(self.library, self.as_raw()).ok()?,
+            CString::new(name).ok()?,
+        );
+        let address = socket2::SockAddr::from(SocketAddr::new(ip, 0));
+        let len = address.len() as usize;
+        // SAFETY: the copy is ours alone, and `fi_freeinfo` gives both fields to `free`.
+        unsafe {
+            let info = &mut *copy.as_raw();
+            libc::free(
+                ptr::replace(
+                    &raw mut (*info.domain_attr).name,
+                    libc::strdup(name.as_ptr()),
+                )
+                .cast(),
+            );
+            info.src_addr = NonNull::new(libc::realloc(info.src_addr, len))?.as_ptr();
+            info.src_addr.copy_from(address.as_ptr().cast(), len);
+            info.src_addrlen = len;
+            info.addr_format = if ip.is_ipv4() {
+                sys::FI_SOCKADDR_IN
+            } else {
+                sys::FI_SOCKADDR_IN6
+            };
+        }
+        Some(copy)
     }
 
     pub(super) fn library(&self) -> &'static Library {
