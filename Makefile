@@ -16,7 +16,7 @@ export PATH := $(CURDIR)/target/tools/rust/bin:$(PATH):$(HOME)/.cargo/bin
 CARGO := env cargo
 
 .NOTPARALLEL:
-.PHONY: build demo test lint install wheel test-verbs soak help
+.PHONY: build demo test lint install wheel test-verbs test-valgrind soak help
 
 build: ## Build the library and the command into target/dist
 	@$(SETUP) build
@@ -58,9 +58,13 @@ test-verbs: ## Run the conformance tests on emulated verbs
 	@$(SETUP) build
 	scripts/test-verbs
 
+test-valgrind: ## Run the conformance tests under valgrind
+	@$(SETUP) test
+	scripts/test-valgrind
+
 soak: ## Run the soak test for SOAK_SECONDS (default 600)
 	@$(SETUP) test
 	SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --locked --test soak -- --nocapture
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile

@@ -26,6 +26,7 @@
 
 mod board;
 mod child;
+mod gpu;
 mod job;
 mod paths;
 pub mod pattern;
@@ -38,6 +39,7 @@ mod wait;
 
 pub use crate::board::Board;
 pub use crate::child::{Child, Finished, Signal};
+pub use crate::gpu::run_on_gpu;
 pub use crate::job::{Job, Program, Running};
 pub use crate::paths::{command, libfabric2, library, program, python, repository, skip, tool};
 pub use crate::rank::Rank;

@@ -96,9 +96,15 @@ impl Rank {
     /// Connects to the next rank and accepts the previous one. Call it once in a job.
     #[track_caller]
     pub fn ring(&self, net: &Net) -> (Sender, Receiver) {
+        self.ring_named(net, "ring")
+    }
+
+    /// Makes one more [`ring`](Self::ring), under a name of its own.
+    #[track_caller]
+    pub fn ring_named(&self, net: &Net, name: &str) -> (Sender, Receiver) {
         let listener = net.listen(0).expect("listen");
-        self.put(&format!("ring.{}", self.index), listener.handle());
-        let next = self.handle(&format!("ring.{}", (self.index + 1) % self.count));
+        self.put(&format!("{name}.{}", self.index), listener.handle());
+        let next = self.handle(&format!("{name}.{}", (self.index + 1) % self.count));
         net.connect_and_accept(0, next, listener, limit())
             .expect("the ring connects")
     }

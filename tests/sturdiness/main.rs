@@ -1,0 +1,28 @@
+//! The plugin never hangs, crashes or harms its host: real processes, real faults, every sink on.
+
+#![cfg(all(
+    feature = "log",
+    feature = "lttng",
+    feature = "nvtx",
+    feature = "perfetto",
+    feature = "prometheus",
+    feature = "recorder"
+))]
+
+mod aborts;
+mod common;
+mod exits;
+mod forks;
+mod guest;
+mod hosts;
+mod killed;
+mod network;
+mod records;
+mod settings;
+mod sinks;
+mod slow;
+
+#[test]
+fn real_nccl_outlives_kills_aborts_new_communicators_and_forks() {
+    support::run_on_gpu("tests/sturdiness/real_nccl.py");
+}
