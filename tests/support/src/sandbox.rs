@@ -79,6 +79,8 @@ impl Sandbox {
         command
             .current_dir(self.path())
             .envs(fabtrace_driver::workers::LOOPBACK)
+            // Otherwise the rails would depend on whether this machine has a GPU.
+            .env("FABTRACE_PROGRESS_THREADS", "off")
             .envs(
                 extra
                     .split_whitespace()

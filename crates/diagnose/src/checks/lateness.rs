@@ -16,6 +16,8 @@ const ADVICE: &str = "The time goes before it calls the network. Check its data 
 const MIN_LATENESS: Seconds = 0.002;
 /// How often something must happen to be steady.
 const MIN_TIMES: usize = 8;
+/// A scheduler can disfavour one rank for a while, but a straggler has cost more than this in all.
+const MIN_TOTAL: Seconds = 0.5;
 /// The least share of the job's time that a straggler costs.
 const MIN_COST: f64 = 0.1;
 /// How many times as late as any of the rest a straggler is.
@@ -112,8 +114,9 @@ fn by_arrival(job: &Job, comm: &Comm) -> Option<(f64, Finding)> {
         let throughout = (0..4).all(|q| tally.late.iter().any(|late| quarter(late) == q));
         // One long pause does not make up for many slight ones.
         let typical = stats::median(tally.late.iter().map(|late| late.1)).unwrap_or_default();
-        let cost = typical * tally.late.len() as f64 / span;
-        throughout && tally.late.len() >= MIN_TIMES && cost >= MIN_COST && typical >= jitter
+        let total = typical * tally.late.len() as f64;
+        let is_costly = total >= MIN_TOTAL && total / span >= MIN_COST;
+        throughout && tally.late.len() >= MIN_TIMES && is_costly && typical >= jitter
     };
     let few = (1..=tallies.len() / 2)
         .take_while(|&few| steady(&tallies[few - 1]))

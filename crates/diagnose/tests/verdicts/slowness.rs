@@ -44,6 +44,13 @@ fn lateness_that_moves_about_or_happens_once_is_no_finding() {
 }
 
 #[test]
+fn lateness_that_costs_too_little_to_tell_from_bad_luck_is_no_finding() {
+    assert_healthy(&train_with(Scene::new(1, 4, 1), |scene, _| {
+        scene.ranks[3].now += 10 * MS;
+    }));
+}
+
+#[test]
 fn lateness_that_a_shortage_of_cores_explains_is_no_finding() {
     let gap = PollGap {
         dev: 0,

@@ -16,7 +16,7 @@ static CLOCK: LazyLock<Anchored> = LazyLock::new(|| {
 });
 
 /// Nanoseconds since 1970, by the CPU's counter. It agrees with the wall clock at its first use,
-/// never steps, and drifts by some parts per million.
+/// never steps, and drifts by its calibration error: up to about 100 parts per million.
 #[inline]
 pub fn now_ns() -> u64 {
     let Anchored { clock, offset_ns } = &*CLOCK;

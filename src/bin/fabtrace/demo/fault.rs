@@ -44,7 +44,7 @@ impl Fault {
         let mut random = fastrand::Rng::with_seed(seed);
         let (iteration, delay_us) = match kind {
             Kind::Hang | Kind::Kill | Kind::Stop | Kind::Mismatch => (3..9, 0..30_000),
-            Kind::Straggler => (14..15, 80_000..120_000),
+            Kind::Straggler => (14..15, 150_000..200_000),
             Kind::SlowRail => (4..5, 25_000..40_000),
             Kind::None => (20..21, 0..1),
         };
