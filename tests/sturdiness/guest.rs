@@ -34,11 +34,14 @@ fn loading_it_200_times_leaves_the_process_flat_and_keeps_the_traces() {
             net.finalize().unwrap();
             Usage::now()
         }));
+        let search_path = std::env::var_os("LD_LIBRARY_PATH").map(std::path::PathBuf::from);
+        let on_libfabric_2 = search_path.is_some_and(|path| path.ends_with("libfabric2/lib"));
         let slack = Usage {
             threads: 0,
             descriptors: 0,
-            // libfabric 1.17 leaks 1 KiB a round, and Perfetto keeps rows up to its bound.
-            heap_kib: 512,
+            // Perfetto keeps rows up to its bound. libfabric 1.17 also leaks 1 to 3 KiB a round,
+            // by how often the two ranks connect at once, so a leak of ours shows best on 2.
+            heap_kib: if on_libfabric_2 { 512 } else { 1024 },
             // The allocator may or may not have given an ended engine's pages back.
             resident_kib: 48 << 10,
         };
