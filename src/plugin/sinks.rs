@@ -110,12 +110,10 @@ impl Sinks {
     }
 
     fn switch_off(&self, name: &str) {
-        let hub = &self.context.hub;
-        let Some((_, dropped)) = hub.sinks().into_iter().find(|(on, _)| on == name) else {
+        let deadline = Instant::now() + STOP_LIMIT;
+        let Some(dropped) = self.context.hub.detach(name, deadline) else {
             return;
         };
-        let deadline = Instant::now() + STOP_LIMIT;
-        hub.detach(name, deadline);
         // A sink that has dropped events has had its warning, and its output is known to have gaps.
         if dropped > 0 {
             tracing::info!("the {name} sink dropped {dropped} events");

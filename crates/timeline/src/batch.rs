@@ -1,8 +1,9 @@
 //! The records inside a trace. docs/perfetto.md describes the format.
 
+use fabtrace_sink::runtime::varint;
 use fabtrace_sink::{Event, Kind, Record};
 
-use crate::wire::{Put, take_varint};
+use crate::wire::Put;
 
 /// The field of `TracePacket` that holds a batch. Perfetto's own are all far below it.
 pub(crate) const FIELD: u32 = 70_001;
@@ -40,11 +41,9 @@ impl Batch {
         let kind = record.event.kind();
         let mut words = [0; Event::MAX_WORDS];
         let count = record.event.encode(&mut words);
-        let step = record.time_ns.wrapping_sub(self.latest.time_ns) as i64;
-        self.latest.time_ns = record.time_ns;
         self.bytes.varint(kind as u64);
         self.bytes.varint(record.source.into());
-        self.bytes.varint(((step << 1) ^ (step >> 63)) as u64);
+        varint::put_step(&mut self.bytes, &mut self.latest.time_ns, record.time_ns);
         self.bytes.varint(count as u64);
         for (latest, &word) in self.latest.words[kind as usize]
             .iter_mut()
@@ -76,16 +75,12 @@ impl Decoder {
     /// Takes a record off the front of `bytes`: `None` if they are damaged, and `Some(None)` for
     /// a kind that a later release added.
     pub(crate) fn take(&mut self, bytes: &mut &[u8]) -> Option<Option<Record>> {
-        let kind = Kind::from_number(take_varint(bytes)?);
-        let source = u32::try_from(take_varint(bytes)?).ok()?;
-        let zigzag = take_varint(bytes)?;
-        self.0.time_ns = self
-            .0
-            .time_ns
-            .wrapping_add((zigzag >> 1) ^ (zigzag & 1).wrapping_neg());
+        let kind = Kind::from_number(varint::take(bytes)?);
+        let source = u32::try_from(varint::take(bytes)?).ok()?;
+        varint::take_step(bytes, &mut self.0.time_ns)?;
         let words = kind.map_or(&mut [][..], |kind| &mut self.0.words[kind as usize]);
-        for at in 0..take_varint(bytes)? {
-            let difference = take_varint(bytes)?;
+        for at in 0..varint::take(bytes)? {
+            let difference = varint::take(bytes)?;
             if let Some(word) = words.get_mut(at as usize) {
                 *word ^= difference;
             }

@@ -2,12 +2,13 @@
 
 use arrayvec::ArrayVec;
 use fabtrace_sink::Value;
+use fabtrace_sink::runtime::varint;
 use rustc_hash::FxHashMap;
 
 use crate::batch::{self, Batch};
 use crate::canvas::{Canvas, Mark, Shape, Track, TrackKind, is_id};
 use crate::layout::MAX_ARGS;
-use crate::wire::{PACKET, Put, take_bytes, take_varint};
+use crate::wire::{PACKET, Put, take_bytes};
 
 /// Field numbers and values from Perfetto's `protos/perfetto/trace`, a module per message.
 mod packet {
@@ -193,7 +194,7 @@ impl Encoder {
     /// The same packets, without their frames.
     pub fn packets(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = self.bytes();
-        std::iter::from_fn(move || take_varint(&mut rest).and_then(|_| take_bytes(&mut rest)))
+        std::iter::from_fn(move || varint::take(&mut rest).and_then(|_| take_bytes(&mut rest)))
     }
 
     /// Forgets the bytes, once they have been written.

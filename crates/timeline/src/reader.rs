@@ -5,9 +5,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use fabtrace_sink::Record;
+use fabtrace_sink::runtime::varint;
 
 use crate::batch::{self, Decoder};
-use crate::wire::{self, PACKET, delimited, take_bytes, take_varint};
+use crate::wire::{PACKET, delimited, take_bytes};
 
 /// No packet is longer: ours are far shorter, and `traced` refuses others.
 const MAX_PACKET: u64 = 256 << 20;
@@ -126,7 +127,7 @@ impl<R: BufRead> Reader<R> {
         }
         let cut_short = ReadError::CutShort(self.packet_position);
         let mut failure = None;
-        let len = wire::varint(|| self.byte().map_err(|error| failure = Some(error)).ok()?);
+        let len = varint::read(|| self.byte().map_err(|error| failure = Some(error)).ok()?);
         let len = match (len, failure) {
             (_, Some(error)) => return Err(error.into()),
             (None, _) => return Err(cut_short),
@@ -162,18 +163,18 @@ impl<R: BufRead> Reader<R> {
     /// Makes the packet's records the unread ones, if it is a batch.
     fn open_batch(&mut self) -> Result<(), ReadError> {
         let mut rest = &self.packet[..];
-        if take_varint(&mut rest) != Some(delimited(batch::FIELD)) {
+        if varint::take(&mut rest) != Some(delimited(batch::FIELD)) {
             return Ok(());
         }
         let mut body = take_bytes(&mut rest).ok_or_else(|| self.damaged())?;
-        let version = take_varint(&mut body).ok_or_else(|| self.damaged())?;
+        let version = varint::take(&mut body).ok_or_else(|| self.damaged())?;
         if version > batch::VERSION {
             return Err(ReadError::Newer(version));
         }
         if body.is_empty() {
             return Err(ReadError::Merged);
         }
-        self.process = Some(take_varint(&mut body).ok_or_else(|| self.damaged())?);
+        self.process = Some(varint::take(&mut body).ok_or_else(|| self.damaged())?);
         let end = self.packet.len() - rest.len();
         self.unread = end - body.len()..end;
         self.decoder = Decoder::default();

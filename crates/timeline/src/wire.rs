@@ -2,6 +2,8 @@
 //!
 //! The SDK's own message writer allocates for each nested message, and an event has several.
 
+use fabtrace_sink::runtime::varint;
+
 const VARINT: u32 = 0;
 const FIXED64: u32 = 1;
 const DELIMITED: u32 = 2;
@@ -20,12 +22,8 @@ pub(crate) trait Put {
 
 impl Put for Vec<u8> {
     #[inline]
-    fn varint(&mut self, mut value: u64) {
-        while value >= 0x80 {
-            self.push(value as u8 | 0x80);
-            value >>= 7;
-        }
-        self.push(value as u8);
+    fn varint(&mut self, value: u64) {
+        varint::put(self, value);
     }
 
     #[inline]
@@ -71,31 +69,9 @@ pub(crate) const fn delimited(field: u32) -> u64 {
     (field << 3 | DELIMITED) as u64
 }
 
-/// Reads a varint from a source of bytes.
-#[inline]
-pub(crate) fn varint(mut next: impl FnMut() -> Option<u8>) -> Option<u64> {
-    let mut value = 0;
-    let mut shift = 0;
-    while shift < u64::BITS {
-        let byte = next()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
-        }
-        shift += 7;
-    }
-    None
-}
-
-/// Takes a varint off the front of `bytes`.
-#[inline]
-pub(crate) fn take_varint(bytes: &mut &[u8]) -> Option<u64> {
-    varint(|| bytes.split_off_first().copied())
-}
-
 /// Takes a length, and that many bytes, off the front of `bytes`.
 pub(crate) fn take_bytes<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let len = usize::try_from(take_varint(bytes)?).ok()?;
+    let len = usize::try_from(varint::take(bytes)?).ok()?;
     bytes.split_off(..len)
 }
 
@@ -110,7 +86,7 @@ mod tests {
             let mut out = vec![7];
             out.message(300, |out| out.extend_from_slice(&body));
             let mut rest = &out[1..];
-            assert_eq!(take_varint(&mut rest), Some(delimited(300)));
+            assert_eq!(varint::take(&mut rest), Some(delimited(300)));
             assert_eq!(take_bytes(&mut rest), Some(&body[..]));
             assert!(rest.is_empty());
         }

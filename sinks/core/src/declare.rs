@@ -193,7 +193,7 @@ macro_rules! events {
             /// Writes the fields to the start of `words`, which must have room for
             /// [`Kind::words`], and returns how many that is.
             #[doc(hidden)]
-            #[inline]
+            #[inline(always)]
             pub fn encode(&self, words: &mut [u64]) -> usize {
                 let mut at = 0;
                 match self {$(

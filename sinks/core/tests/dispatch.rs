@@ -75,7 +75,8 @@ fn an_event_is_built_only_if_wanted_and_goes_only_to_who_wants_it() {
         [RecvStart::default().into(), send(1).into()]
     );
 
-    assert!(hub.detach("all", soon()) && !hub.detach("all", soon()));
+    assert_eq!(hub.detach("all", soon()), Some(0));
+    assert_eq!(hub.detach("all", soon()), None);
     emitter.emit(|| -> RecvStart { unreachable!() });
 }
 
@@ -162,7 +163,7 @@ fn a_stuck_sink_costs_counted_drops_and_one_warning() {
         panic!("one sink is left");
     };
     drop(release);
-    hub.detach("stuck", soon());
+    assert_eq!(hub.detach("stuck", soon()), Some(dropped));
     let (mut delivered, mut reported) = (0, 0);
     for record in stuck {
         match record.event {
@@ -186,7 +187,7 @@ fn a_panicking_sink_costs_one_warning_and_the_others_run_on() {
     hub.flush(soon());
     assert_eq!(broken.iter().count(), 0);
     (1..1000).for_each(|msg| emitter.emit(|| send(msg)));
-    assert!(hub.detach("broken", soon()) && hub.detach("sound", soon()));
+    assert!(hub.detach("broken", soon()).is_some() && hub.detach("sound", soon()).is_some());
     assert_eq!(healthy.iter().count(), 1000);
     assert!(warnings.only("broken").contains("panicked"));
 }

@@ -2,14 +2,23 @@
 
 use std::sync::OnceLock;
 
-use fabtrace_sink::{Event, Kind, Record, Value};
+use fabtrace_sink::{Kind, Record, Value};
 use tracing::callsite::{Callsite, Identifier};
 use tracing::field::{self, FieldSet};
 use tracing::subscriber::Interest;
 use tracing::{Dispatch, Level, Metadata, metadata};
 
 /// A record's source, and the most fields that an event can have.
-const MAX_VALUES: usize = 1 + Event::MAX_WORDS;
+const MAX_VALUES: usize = {
+    let (mut kinds, mut most) = (Kind::ALL, 0);
+    while let [kind, rest @ ..] = kinds {
+        if kind.info().fields.len() > most {
+            most = kind.info().fields.len();
+        }
+        kinds = rest;
+    }
+    1 + most
+};
 
 struct Site(OnceLock<Metadata<'static>>);
 

@@ -72,17 +72,17 @@ impl Sink for LogFile {
             self.held += 1;
             self.lines.push(record);
         }
-        if self.lines.text().len() >= BATCH_BYTES {
+        if self.lines.page().text.len() >= BATCH_BYTES {
             self.flush();
         }
     }
 
     fn flush(&mut self) {
-        let mut text = self.lines.text();
+        let text = &mut self.lines.page().text;
         if text.is_empty() {
             return;
         }
-        if let Err(error) = Self::append(&self.file, &text) {
+        if let Err(error) = Self::append(&self.file, text) {
             self.unreported += self.held + self.reported;
             if self.lost.fetch_add(self.held, Relaxed) == 0 && self.held > 0 {
                 tracing::warn!(

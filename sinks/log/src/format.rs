@@ -11,36 +11,41 @@ use std::time::{Duration, UNIX_EPOCH};
 use fabtrace_sink::Record;
 use fabtrace_sink::runtime::lock;
 use fabtrace_sink::runtime::settings::LogFormat;
-use tracing::Dispatch;
-use tracing_subscriber::field::MakeExt;
+use tracing::{Dispatch, Event, Subscriber};
+use tracing_subscriber::Layer;
 use tracing_subscriber::filter::LevelFilter;
-use tracing_subscriber::fmt::format::{Writer, debug_fn};
+use tracing_subscriber::fmt::format::Writer;
 use tracing_subscriber::fmt::time::FormatTime;
+use tracing_subscriber::layer::Context;
 use tracing_subscriber::prelude::*;
 
 use crate::callsite;
+use crate::text::{self, Stamp};
 
 /// Lines that have been spelled and not yet written.
 pub(crate) struct Lines {
     dispatch: Dispatch,
     time: RecordTime,
-    text: Arc<Text>,
+    page: Arc<SharedPage>,
+}
+
+#[derive(Default)]
+pub(crate) struct Page {
+    pub(crate) text: Vec<u8>,
+    stamp: Stamp,
 }
 
 impl Lines {
     pub(crate) fn new(format: LogFormat) -> Self {
-        let (time, text) = (RecordTime::default(), Arc::<Text>::default());
-        let layer = tracing_subscriber::fmt::layer()
-            .with_ansi(false)
-            .with_timer(time.clone())
-            .with_writer(Arc::clone(&text));
+        let (time, page) = (RecordTime::default(), Arc::<SharedPage>::default());
         let layer = match format {
-            // The default would leave a field called `message` unnamed, with its line breaks.
-            LogFormat::Text => {
-                let pair = debug_fn(|line, name, value| write!(line, "{name}={value:?}"));
-                layer.fmt_fields(pair.delimited(" ")).boxed()
-            }
-            LogFormat::Json => layer.json().flatten_event(true).boxed(),
+            LogFormat::Text => TextLayer(time.clone(), Arc::clone(&page)).boxed(),
+            LogFormat::Json => tracing_subscriber::fmt::layer()
+                .with_timer(time.clone())
+                .with_writer(Arc::clone(&page))
+                .json()
+                .flatten_event(true)
+                .boxed(),
         };
         // Every dispatcher is asked about every call site in the process. This one declines them
         // all, so that it switches on no log statement; records are handed to it unasked.
@@ -50,7 +55,7 @@ impl Lines {
         Self {
             dispatch: Dispatch::new(subscriber),
             time,
-            text,
+            page,
         }
     }
 
@@ -60,21 +65,31 @@ impl Lines {
         callsite::dispatch(&self.dispatch, record);
     }
 
-    pub(crate) fn text(&self) -> MutexGuard<'_, Vec<u8>> {
-        lock(&self.text.0)
+    pub(crate) fn page(&self) -> MutexGuard<'_, Page> {
+        lock(&self.page.0)
     }
 }
 
 #[derive(Default)]
-struct Text(Mutex<Vec<u8>>);
+struct SharedPage(Mutex<Page>);
 
-impl Write for &Text {
+impl Write for &SharedPage {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        lock(&self.0).write(bytes)
+        lock(&self.0).text.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+struct TextLayer(RecordTime, Arc<SharedPage>);
+
+impl<S: Subscriber> Layer<S> for TextLayer {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let Self(time, page) = self;
+        let Page { text, stamp } = &mut *lock(&page.0);
+        text::write(text, stamp, time.0.load(Relaxed), event);
     }
 }
 

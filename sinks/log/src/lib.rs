@@ -6,6 +6,7 @@ mod callsite;
 mod file;
 mod filter;
 mod format;
+mod text;
 
 use std::sync::Arc;
 

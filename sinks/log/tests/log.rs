@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use fabtrace_sink::event::{Error, Outcome, Path, SendComplete, SendStart};
+use fabtrace_sink::event::{CommClose, Error, Outcome, Path, SendComplete, SendStart};
 use fabtrace_sink::runtime::{Context, Emitter, StartError};
 use fabtrace_sink::{Kind, Value};
 use fabtrace_testkit::{Warnings, context, sample, soon};
@@ -43,7 +43,7 @@ impl Log {
     }
 
     fn stop(&self, extension: &str) -> String {
-        assert!(self.context.hub.detach("log", soon()));
+        assert_eq!(self.context.hub.detach("log", soon()), Some(0));
         fs::read_to_string(self.path(extension)).unwrap()
     }
 
@@ -55,7 +55,7 @@ impl Log {
 
 #[test]
 fn a_text_line_has_the_time_of_its_event_and_every_field() {
-    let mut log = Log::new("text", "send_complete,error");
+    let mut log = Log::new("text", "send_complete,error,comm_close");
     log.start();
     log.emitter.set_time(1_700_000_000_000_000_042);
     log.emitter.emit(|| SendComplete {
@@ -70,10 +70,13 @@ fn a_text_line_has_the_time_of_its_event_and_every_field() {
         message: "two\nlines \x1b[31m".into(),
         ..Error::default()
     });
+    log.emitter.set_time(1_700_000_061_999_999_999);
+    log.emitter.emit(|| CommClose { comm: 5, rank: -1 });
     assert_eq!(
         log.stop("log"),
         r#"2023-11-14T22:13:20.000000042Z DEBUG send_complete: source=1 conn=7 msg=3 op=0 bytes=4096 path="eager" outcome="ok"
 2023-11-14T22:13:20.000000042Z ERROR error: source=1 conn=0 direction="unknown" dev=0 rail=0 fault="unknown" message="two\nlines \u{1b}[31m"
+2023-11-14T22:14:21.999999999Z  INFO comm_close: source=1 comm=5 rank=-1
 "#
     );
 }

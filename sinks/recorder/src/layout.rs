@@ -192,7 +192,7 @@ pub(crate) fn plan(words: usize) -> [Region; TableId::ALL.len()] {
 const RECORD_HEAD: usize = 2;
 pub(crate) type RecordBuffer = [u64; RECORD_HEAD + Event::MAX_WORDS];
 
-#[inline]
+#[inline(always)]
 pub(crate) fn encode<'a>(buffer: &'a mut RecordBuffer, time_ns: u64, event: &Event) -> &'a [u64] {
     let len = event.encode(&mut buffer[RECORD_HEAD..]);
     buffer[0] = event.kind() as u64 | (len as u64) << 8;

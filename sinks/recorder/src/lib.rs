@@ -14,7 +14,6 @@ mod recording;
 mod records;
 mod shared;
 mod sink;
-mod varint;
 mod write;
 
 use std::time::Duration;

@@ -2,10 +2,10 @@
 
 use std::{fmt, iter};
 
+use fabtrace_sink::runtime::varint;
 use fabtrace_sink::{Kind, Record};
 
 use crate::layout::{self, RawRecord};
-use crate::varint;
 
 /// Each block can be decoded alone, so that damage to one costs only that one.
 const BLOCK_BYTES: usize = 64 << 10;

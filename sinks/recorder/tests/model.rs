@@ -2,6 +2,7 @@
 //!
 //! A reader may run at any point of a writer, so this also covers a writer killed at any point.
 
+#[expect(dead_code, reason = "not all of it takes part in the protocol")]
 #[path = "../src/shared/cell.rs"]
 mod cell;
 #[path = "../src/shared/ring.rs"]

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use super::{Output, Tap, clock, spawn};
+use super::{Output, PREFETCH_WORDS, Tap, clock, prefetch, spawn};
 use crate::event::Dropped;
 use crate::{Event, Interest, Kind, Record, Sink};
 
@@ -127,6 +127,10 @@ struct QueueTap {
 
 impl Tap for QueueTap {
     fn event(&mut self, time_ns: u64, event: &Event) {
+        if let Ok(mut room) = self.words.write_chunk_uninit(PREFETCH_WORDS) {
+            let (before_wrap, after_wrap) = room.as_mut_slices();
+            after_wrap.last().or(before_wrap.last()).map(prefetch);
+        }
         let (header, fields) = self.scratch.split_at_mut(HEADER_WORDS);
         header.copy_from_slice(&[event.kind() as u64, time_ns]);
         let len = HEADER_WORDS + event.encode(fields);

@@ -26,9 +26,15 @@ impl Tapped {
         if self.interest.contains(kind)
             && catch_unwind(AssertUnwindSafe(|| self.tap.event(time_ns, event))).is_err()
         {
-            self.interest = Interest::NONE;
-            tracing::warn!("a sink panicked and will miss events from now on; traffic runs on");
+            self.switch_off();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn switch_off(&mut self) {
+        self.interest = Interest::NONE;
+        tracing::warn!("a sink panicked and will miss events from now on; traffic runs on");
     }
 }
 
@@ -100,9 +106,15 @@ impl Emitter {
     #[inline]
     pub fn now_ns(&mut self) -> u64 {
         if self.time_ns == 0 {
-            self.time_ns = clock::now_ns();
+            self.read_clock();
         }
         self.time_ns
+    }
+
+    /// Out of line, so that an event that shares a reading has fewer registers to save.
+    #[inline(never)]
+    fn read_clock(&mut self) {
+        self.time_ns = clock::now_ns();
     }
 
     /// Catches up with sinks that were switched on or off. Emitting does this too; an idle source
@@ -123,6 +135,7 @@ impl Emitter {
     }
 
     #[cold]
+    #[inline(never)]
     fn retap(&mut self) {
         let (generation, attached) = self.hub.attached();
         self.generation = generation;

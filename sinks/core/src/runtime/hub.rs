@@ -69,21 +69,15 @@ impl Hub {
         self.publish(&state);
     }
 
-    /// Switches a sink off and stops it. Returns whether it was on.
-    pub fn detach(&self, name: &str, deadline: Instant) -> bool {
+    /// Switches a sink off and stops it. If it was on, returns how many events it missed in all.
+    pub fn detach(&self, name: &str, deadline: Instant) -> Option<u64> {
         let mut state = lock(&self.state);
-        let Some(at) = state
-            .attached
-            .iter()
-            .position(|attached| attached.name == name)
-        else {
-            return false;
-        };
+        let at = (state.attached.iter()).position(|attached| attached.name == name)?;
         let (attached, tap) = (state.attached.remove(at), state.taps.remove(at));
         self.publish(&state);
         drop((state, tap));
         attached.output.stop(deadline);
-        true
+        Some(attached.output.dropped())
     }
 
     /// Emits an identity event that holds for the rest of the process's life.

@@ -14,7 +14,9 @@ mod exit;
 pub mod fork;
 mod hub;
 mod output;
+mod prefetch;
 mod thread;
+pub mod varint;
 
 pub use background::Background;
 pub use context::{Context, StartError};
@@ -24,4 +26,5 @@ pub use exit::{begin_exit, exiting};
 pub use fabtrace_settings as settings;
 pub use hub::Hub;
 pub use output::{Collector, Output, Tap};
+pub use prefetch::{PREFETCH_WORDS, prefetch};
 pub use thread::{lock, spawn};

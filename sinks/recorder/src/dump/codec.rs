@@ -6,12 +6,13 @@
 use fabtrace_sink::event::{
     CommOpen, ConnOpen, Direction, Error, Fault, OpStart, Outcome, Process, Rail, Stall, WaitFor,
 };
+use fabtrace_sink::runtime::varint;
 use fabtrace_sink::{Event, Kind};
 
 use crate::layout::choice;
 use crate::{
     Communicator, Connection, Counters, Gap, Liveness, Loss, Moment, Part, Reason, Request, Timed,
-    Total, varint,
+    Total,
 };
 
 pub(super) trait Codec: Sized {

@@ -28,14 +28,23 @@ pub(crate) struct Cell<'a> {
 impl<'a> Cell<'a> {
     #[inline]
     pub(crate) fn at(words: &'a [AtomicU64], offset: usize) -> Self {
+        let (version, body) = words[offset..]
+            .split_first()
+            .expect("a cell is in its file");
+        Self { version, body }
+    }
+
+    /// The cell with only the first `words` of its body, so that one check covers them all.
+    #[inline]
+    pub(crate) fn first(self, words: usize) -> Self {
         Self {
-            version: &words[offset],
-            body: &words[offset + 1..],
+            body: &self.body[..words],
+            ..self
         }
     }
 
     /// Replaces the body with `state` and then `record`. A reader sees all of them or none.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(self, state: &[u64], record: &[u64]) {
         let next = self.next_version();
         self.version.store(next | WRITING, Release);
@@ -91,18 +100,10 @@ impl<'a> Cell<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn store(to: &[AtomicU64], words: &[u64]) {
-    let copy = |len: usize| {
-        for (to, &word) in to[..len].iter().zip(&words[..len]) {
-            to.store(word, Relaxed);
-        }
-    };
-    // The lengths of a message's records. A known length makes the loop a row of stores.
-    match words.len() {
-        6 => copy(6),
-        8 => copy(8),
-        len => copy(len),
+    for (to, &word) in to[..words.len()].iter().zip(words) {
+        to.store(word, Relaxed);
     }
 }
 

@@ -3,6 +3,8 @@
 //! A source appends to a chunk that it holds, and claims the next in the circle when that is full.
 //! Busy sources thus share the ring by their rates, while an idle one keeps its last events.
 
+use fabtrace_sink::runtime::{PREFETCH_WORDS, prefetch};
+
 use super::atomic::AtomicU64;
 use super::atomic::Ordering::{Relaxed, Release};
 use super::cell::{self, Cell, Found};
@@ -14,6 +16,8 @@ const TICKET: usize = 1;
 const LAST_NS: usize = 2;
 const USED: usize = 3;
 pub(crate) const CHUNK_STATE: usize = 4;
+
+const LINE_WORDS: usize = 8;
 
 /// The ring as its writers share it.
 #[derive(Clone, Copy)]
@@ -45,7 +49,7 @@ impl Pen {
     }
 
     /// Appends a record, unless other sources hold every chunk.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn append(&mut self, ring: Ring<'_>, time_ns: u64, record: &[u64]) -> bool {
         if record.len() > self.room {
             self.turn(ring);
@@ -54,7 +58,11 @@ impl Pen {
             return false;
         };
         let body = Cell::at(ring.words, offset).body();
-        cell::store(&body[CHUNK_STATE + self.used..], record);
+        let room = &body[CHUNK_STATE + self.used..];
+        cell::store(room, record);
+        for line in 0..record.len().div_ceil(LINE_WORDS) {
+            room.get(PREFETCH_WORDS + line * LINE_WORDS).map(prefetch);
+        }
         self.used += record.len();
         self.room -= record.len();
         self.last_ns = self.last_ns.max(time_ns);

@@ -113,7 +113,7 @@ impl Store {
         self.fill(id, self.claim(id), state, record)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill(&self, id: TableId, at: Option<usize>, state: &[u64], record: &[u64]) -> Option<usize> {
         match at {
             Some(offset) => self.cell(offset).write(state, record),
@@ -189,14 +189,14 @@ impl Spares {
     }
 
     /// When the table is full the oldest work stays in it, since that is what a hang is about.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&mut self, store: &Store, state: &[u64], record: &[u64]) -> Option<usize> {
         let offset = self.offsets.pop().or_else(|| store.claim(self.id));
         store.fill(self.id, offset, state, record)
     }
 
     /// Takes what [`Spares::open`] returned. Work that has ended is no longer missed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn close(&mut self, store: &Store, offset: Option<usize>) {
         let Some(offset) = offset else {
             store.words()[self.id.row() + row::MISSED].fetch_sub(1, Relaxed);

@@ -46,75 +46,95 @@ impl RecorderTap {
     }
 }
 
+/// Appends an event to the ring, and returns its record.
+#[inline(always)]
+fn append<'a>(
+    (store, pen, buffer): (&Store, &mut Pen, &'a mut RecordBuffer),
+    now: u64,
+    event: &Event,
+) -> &'a [u64] {
+    let record = layout::encode(buffer, now, event);
+    if !pen.append(store.ring(), now, record) {
+        store.miss(TableId::Ring);
+    }
+    record
+}
+
 impl Tap for RecorderTap {
     fn event(&mut self, now: u64, event: &Event) {
         if fork::in_child() {
             return;
         }
-        let (store, traffic, operations) = (&*self.store, &mut self.traffic, &mut self.operations);
-        let record = layout::encode(&mut self.buffer, now, event);
-        if !self.pen.append(store.ring(), now, record) {
-            store.miss(TableId::Ring);
-        }
+        let (store, traffic) = (&*self.store, &mut self.traffic);
         let moved = |outcome, bytes| (outcome == Outcome::Ok).then_some(bytes);
         let ending = |outcome, bytes| match outcome {
             Outcome::Ok => (Leg::Delivered, bytes),
             _ => (Leg::Ended, 0),
         };
-        match event {
-            Event::SendStart(e) => traffic.post(store, (e.conn, Send), e.msg, now, record),
-            Event::RecvStart(e) => traffic.post(store, (e.conn, Recv), e.msg, now, record),
-            Event::SendComplete(e) => {
+        // Each of a message's events has its own copy of `append`, which is then a row of stores
+        // from registers.
+        macro_rules! each {
+            ($($name:ident($e:pat, $record:pat) => $then:expr,)+) => {
+                match *event {
+                    $(Event::$name(fields) => {
+                        let buffer = &mut [0; _];
+                        let $record = append((store, &mut self.pen, buffer), now, &fields.into());
+                        let $e = fields;
+                        $then
+                    })+
+                    _ => self.other_event(now, event),
+                }
+            };
+        }
+        each! {
+            SendStart(e, record) => traffic.post(store, (e.conn, Send), e.msg, now, record),
+            RecvStart(e, record) => traffic.post(store, (e.conn, Recv), e.msg, now, record),
+            SendComplete(e, _) => {
                 traffic.end(store, (e.conn, Send), e.msg, now, moved(e.outcome, e.bytes));
-            }
-            Event::RecvComplete(e) => {
+            },
+            RecvComplete(e, _) => {
                 traffic.end(store, (e.conn, Recv), e.msg, now, moved(e.outcome, e.bytes));
-            }
-            Event::EagerSendStart(e) => {
+            },
+            EagerSendStart(e, _) => {
                 traffic.leg(store, (e.conn, Send), e.msg, e.rail, Leg::Began, e.bytes);
-            }
-            Event::EagerSendComplete(e) => {
+            },
+            EagerSendComplete(e, _) => {
                 let (leg, bytes) = ending(e.outcome, 0);
                 traffic.leg(store, (e.conn, Send), e.msg, e.rail, leg, bytes);
-            }
-            Event::WriteSegmentStart(e) => {
+            },
+            WriteSegmentStart(e, _) => {
                 traffic.leg(store, (e.conn, Send), e.msg, e.rail, Leg::Began, 0);
-            }
-            Event::WriteSegmentComplete(e) => {
+            },
+            WriteSegmentComplete(e, _) => {
                 let (leg, bytes) = ending(e.outcome, e.bytes);
                 traffic.leg(store, (e.conn, Send), e.msg, e.rail, leg, bytes);
-            }
-            Event::CtrlWriteStart(e) => {
+            },
+            CtrlWriteStart(e, _) => {
                 traffic.leg(store, (e.conn, Recv), e.msg, e.rail, Leg::Began, 0);
-            }
-            Event::CtrlWriteComplete(e) => {
+            },
+            CtrlWriteComplete(e, _) => {
                 traffic.leg(store, (e.conn, Recv), e.msg, e.rail, Leg::Ended, 0);
-            }
-            Event::EagerRecv(e) => {
-                traffic.leg(
-                    store,
-                    (e.conn, Recv),
-                    e.msg,
-                    e.rail,
-                    Leg::Delivered,
-                    e.bytes,
-                );
-            }
-            Event::RecvSegmentComplete(e) => {
-                traffic.leg(
-                    store,
-                    (e.conn, Recv),
-                    e.msg,
-                    e.rail,
-                    Leg::Delivered,
-                    e.bytes,
-                );
-            }
-            Event::WaitStart(e) => traffic.wait(store, (e.conn, Send), e.msg, now, e.reason),
-            Event::WaitComplete(e) => {
-                traffic.wait(store, (e.conn, Send), e.msg, now, WaitFor::Wire)
-            }
+            },
+            CtrlRecv(_, _) => (),
+            EagerRecv(e, _) => {
+                traffic.leg(store, (e.conn, Recv), e.msg, e.rail, Leg::Delivered, e.bytes);
+            },
+            RecvSegmentComplete(e, _) => {
+                traffic.leg(store, (e.conn, Recv), e.msg, e.rail, Leg::Delivered, e.bytes);
+            },
+            WaitStart(e, _) => traffic.wait(store, (e.conn, Send), e.msg, now, e.reason),
+            WaitComplete(e, _) => traffic.wait(store, (e.conn, Send), e.msg, now, WaitFor::Wire),
+        }
+    }
+}
 
+impl RecorderTap {
+    /// Takes an event that is not part of a message.
+    #[inline(never)]
+    fn other_event(&mut self, now: u64, event: &Event) {
+        let (store, traffic, operations) = (&*self.store, &mut self.traffic, &mut self.operations);
+        let record = append((store, &mut self.pen, &mut self.buffer), now, event);
+        match event {
             Event::Rail(_) => _ = store.insert(TableId::Rails, &[], record),
             Event::ConnOpen(e) => traffic.open(store, e, record),
             Event::ConnClose(e) => traffic.close(store, (e.conn, e.direction), now, e.outcome),
@@ -137,10 +157,26 @@ impl Tap for RecorderTap {
             Event::OpStart(e) => operations.start(store, e, record),
             Event::OpComplete(e) => operations.complete(store, e),
 
+            // These never get here.
+            Event::SendStart(_)
+            | Event::SendComplete(_)
+            | Event::RecvStart(_)
+            | Event::RecvComplete(_)
+            | Event::EagerSendStart(_)
+            | Event::EagerSendComplete(_)
+            | Event::EagerRecv(_)
+            | Event::CtrlWriteStart(_)
+            | Event::CtrlWriteComplete(_)
+            | Event::CtrlRecv(_)
+            | Event::WriteSegmentStart(_)
+            | Event::WriteSegmentComplete(_)
+            | Event::RecvSegmentComplete(_)
+            | Event::WaitStart(_)
+            | Event::WaitComplete(_) => {}
+
             Event::Process(_)
             | Event::Register(_)
             | Event::Deregister(_)
-            | Event::CtrlRecv(_)
             | Event::FlushStart(_)
             | Event::FlushComplete(_)
             | Event::PollGap(_)

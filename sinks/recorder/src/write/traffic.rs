@@ -218,7 +218,7 @@ impl Traffic {
 
 impl Connection {
     /// Nearly every event is about the newest request or one of the oldest.
-    #[inline]
+    #[inline(always)]
     fn find(&self, msg: u64) -> Option<usize> {
         if self.requests.back()?.msg == msg {
             return Some(self.requests.len() - 1);
@@ -246,21 +246,21 @@ impl Connection {
         Some(result)
     }
 
-    #[inline]
+    #[inline(always)]
     fn count<const N: usize>(&self, store: &Store, amounts: [(usize, u64); N]) {
         for offset in [self.cell, self.total] {
             let Some(offset) = offset else { continue };
-            let cell = store.cell(offset);
+            let cell = store.cell(offset).first(counter::WORDS);
             for (counter, amount) in amounts {
                 cell.add(counter, amount);
             }
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn note(&self, store: &Store, pair: usize, time_ns: u64, value: u64) {
         if let Some(offset) = self.cell {
-            let cell = store.cell(offset);
+            let cell = store.cell(offset).first(connection::WORDS);
             cell.set(pair + 1, value);
             cell.set(pair, time_ns.max(1));
         }
