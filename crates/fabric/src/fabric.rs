@@ -76,6 +76,11 @@ pub struct Caps {
     pub port_per_peer: bool,
     /// Whether writes land, exactly once, while the target does not poll.
     pub passive_target: bool,
+    /// Whether a packet takes the CPU microseconds at each end, so that it pays to send fewer.
+    pub costly_packets: bool,
+    /// Whether writes had better avoid the first rail: they would hold up the caller there, and
+    /// it adds no wire to the others.
+    pub spare_first_rail: bool,
 }
 
 /// The end of an operation, or the arrival of a peer's.
@@ -182,6 +187,10 @@ pub trait Fabric: Send {
     /// Reads one byte at `source` and discards it. With a route to the port itself, this flushes
     /// the rail's earlier writes to GPU memory.
     fn post_flush(&mut self, route: Route, source: Remote, token: Token) -> Result<(), Refusal>;
+
+    /// Hints that no write is under way in either direction, until the next [`Fabric::remote`] or
+    /// [`Fabric::post_write`].
+    fn rest(&mut self) {}
 
     /// Makes progress on every rail, and appends a bounded batch of completions to `out`.
     fn poll(&mut self, out: &mut Vec<Completion>);

@@ -182,6 +182,7 @@ impl Network for OfiNetwork {
             return open(rails);
         }
         let each = rails.chunks(1).map(open).collect::<Result<_, _>>()?;
-        Ok(Box::new(Threaded::new(each)?))
+        let share_a_wire = rails.iter().all(|&nic| nic == rails[0]);
+        Ok(Box::new(Threaded::new(each, share_a_wire)?))
     }
 }

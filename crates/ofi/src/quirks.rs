@@ -65,6 +65,13 @@ const fn no_staging(name: &'static str) -> Variable {
     }
 }
 
+/// Each tcp domain zeroes 1,024 buffers of 16 KiB for tagged messages, which the plugin never sends.
+const SMALL_TAGGED_BUFFERS: Variable = Variable {
+    name: "FI_TCP_MAX_RX_SIZE",
+    value: "256",
+    harm: None,
+};
+
 /// One provider's row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Quirks {
@@ -109,7 +116,7 @@ const TCP: Quirks = Quirks {
     medium: Medium::Tcp,
     immediate: true,
     traffic_class: TrafficClass::Ignored,
-    variables: &[no_staging("FI_TCP_STAGING_SBUF_SIZE")],
+    variables: &[no_staging("FI_TCP_STAGING_SBUF_SIZE"), SMALL_TAGGED_BUFFERS],
     ..UNKNOWN
 };
 

@@ -1,15 +1,15 @@
 //! Fabrics of one rail each, as one [`Fabric`].
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use fabtrace_fabric::{
     Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, MAX_RAILS, Packet, PeerId,
     PortId, Refusal, RegionId, Remote, Route, Token, Write,
 };
-use fabtrace_sink::runtime;
+use fabtrace_sink::runtime::{self, clock};
 use rustc_hash::FxHashMap;
 
 use crate::rail::Order;
@@ -17,7 +17,9 @@ use crate::worker::Worker;
 
 /// How often `poll` looks after rails whose threads are not running. Each look at one is a system
 /// call, which small messages would feel if every poll made it.
-const STAND_IN_EVERY: Duration = Duration::from_micros(50);
+const STAND_IN_EVERY_NS: u64 = 50_000;
+/// The same while no write is expected, when those rails have only their sockets to see to.
+const AT_REST_EVERY_NS: u64 = 1_000_000;
 
 /// A fabric with a thread for each rail but the first.
 ///
@@ -25,7 +27,11 @@ const STAND_IN_EVERY: Duration = Duration::from_micros(50);
 pub struct Threaded {
     first: Box<dyn Fabric>,
     others: ArrayVec<Other, { MAX_RAILS - 1 }>,
-    stood_in: Instant,
+    /// Whether the rails are endpoints on one interface.
+    share_a_wire: bool,
+    stood_in_ns: u64,
+    /// One of the two intervals above.
+    pause_ns: Cell<u64>,
     /// Completions that came out where there was no way to return them.
     unreported: Vec<Completion>,
 }
@@ -98,7 +104,7 @@ impl Threaded {
     /// # Panics
     ///
     /// Unless there are one to [`MAX_RAILS`] of them.
-    pub fn new(rails: Vec<Box<dyn Fabric>>) -> Result<Self, Error> {
+    pub fn new(rails: Vec<Box<dyn Fabric>>, share_a_wire: bool) -> Result<Self, Error> {
         let mut rails = rails.into_iter();
         let first = rails.next().expect("a device has a rail");
         let other = |(index, fabric)| {
@@ -111,7 +117,9 @@ impl Threaded {
         Ok(Self {
             first,
             others: (1..).zip(rails).map(other).collect::<Result<_, _>>()?,
-            stood_in: Instant::now(),
+            share_a_wire,
+            stood_in_ns: 0,
+            pause_ns: Cell::new(AT_REST_EVERY_NS),
             unreported: Vec::new(),
         })
     }
@@ -142,6 +150,7 @@ impl Fabric for Threaded {
     fn caps(&self) -> Caps {
         Caps {
             rails: 1 + self.others.len() as u8,
+            spare_first_rail: self.share_a_wire,
             ..self.first.caps()
         }
     }
@@ -224,6 +233,7 @@ impl Fabric for Threaded {
         };
         // A peer is about to be told where to write.
         other.worker.wake();
+        self.pause_ns.set(STAND_IN_EVERY_NS);
         let Region { start, remote, .. } = other.regions[&region.0];
         Remote {
             address: remote.address + (address - start) as u64,
@@ -258,6 +268,7 @@ impl Fabric for Threaded {
     }
 
     fn post_write(&mut self, route: Route, write: Write, token: Token) -> Result<(), Refusal> {
+        self.pause_ns.set(STAND_IN_EVERY_NS);
         let Some(other) = self.other_mut(route.rail) else {
             return self.first.post_write(route, write, token);
         };
@@ -296,6 +307,10 @@ impl Fabric for Threaded {
         }
     }
 
+    fn rest(&mut self) {
+        self.pause_ns.set(AT_REST_EVERY_NS);
+    }
+
     fn poll(&mut self, out: &mut Vec<Completion>) {
         out.append(&mut self.unreported);
         self.first.poll(out);
@@ -303,9 +318,9 @@ impl Fabric for Threaded {
             // The fabric may be abandoned after any poll now, and its library shut down. The
             // threads take no new turn, and the lock waits out one that has begun.
             self.workers().for_each(|worker| _ = worker.lock().turn());
-        } else if self.stood_in.elapsed() >= STAND_IN_EVERY {
+        } else if clock::now_ns().abs_diff(self.stood_in_ns) >= self.pause_ns.get() {
             self.workers().for_each(|worker| worker.stand_in());
-            self.stood_in = Instant::now();
+            self.stood_in_ns = clock::now_ns();
         }
         self.workers().for_each(|worker| worker.collect(out));
     }

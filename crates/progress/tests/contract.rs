@@ -27,7 +27,8 @@ struct End {
 
 impl End {
     fn new(world: &World, access: Access) -> Self {
-        let mut fabric = Threaded::new((0..RAILS).map(|_| world.host(1).1).collect()).unwrap();
+        let mut fabric =
+            Threaded::new((0..RAILS).map(|_| world.host(1).1).collect(), false).unwrap();
         let memory = world.allocate(SLOTS * SLOT, Location::Host);
         Self {
             region: fabric.register(memory.buffer(), access, None).unwrap(),

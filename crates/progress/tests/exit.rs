@@ -12,7 +12,7 @@ use fabtrace_sink::runtime;
 fn at_exit_the_threads_end_and_the_caller_finishes_their_work() {
     let threads = || fs::read_dir("/proc/self/task").unwrap().count();
     let (world, before) = (World::new(Profile::TCP, 1), threads());
-    let mut fabric = Threaded::new(vec![world.host(1).1, world.host(1).1]).unwrap();
+    let mut fabric = Threaded::new(vec![world.host(1).1, world.host(1).1], false).unwrap();
     assert_eq!(threads(), before + 1);
 
     let [from, into] = [(); 2].map(|()| world.allocate(4, Location::Host));

@@ -91,6 +91,8 @@ impl Fabric for SimFabric {
             immediate: profile.immediate,
             port_per_peer: profile.port_per_peer,
             passive_target: profile.passive_target,
+            costly_packets: profile.costly_packets,
+            spare_first_rail: profile.spare_first_rail,
         }
     }
 

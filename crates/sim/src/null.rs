@@ -78,6 +78,8 @@ impl Fabric for NullFabric {
             immediate: true,
             port_per_peer: false,
             passive_target: false,
+            costly_packets: false,
+            spare_first_rail: false,
         }
     }
 

@@ -13,6 +13,10 @@ pub struct Profile {
     pub port_per_peer: bool,
     /// Whether writes land while the target does not poll.
     pub passive_target: bool,
+    /// Whether it pays to send fewer packets.
+    pub costly_packets: bool,
+    /// Whether writes had better avoid the first rail.
+    pub spare_first_rail: bool,
     /// Whether sends and writes complete before they arrive.
     pub completes_early: bool,
     /// Whether posts are refused until the target has polled.
@@ -39,6 +43,8 @@ impl Profile {
         immediate: true,
         port_per_peer: true,
         passive_target: false,
+        costly_packets: true,
+        spare_first_rail: false,
         completes_early: true,
         connects_lazily: true,
         target_knows_initiator: false,
@@ -49,11 +55,19 @@ impl Profile {
         max_out: 256,
     };
 
+    /// The same, with progress threads on one interface.
+    pub const THREADED_TCP: Self = Self {
+        name: "tcp with threads",
+        spare_first_rail: true,
+        ..Self::TCP
+    };
+
     /// verbs, through rxm.
     pub const VERBS: Self = Self {
         name: "verbs",
         virtual_addresses: true,
         port_per_peer: false,
+        costly_packets: false,
         completes_early: false,
         gpu: true,
         max_packet: 16 << 10,
@@ -100,12 +114,13 @@ impl Profile {
     };
 
     /// Every profile.
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::TCP,
         Self::VERBS,
         Self::EFA,
         Self::EFA_DIRECT,
         Self::EFA_DIRECT_RX_CQ_DATA,
         Self::CXI,
+        Self::THREADED_TCP,
     ];
 }

@@ -10,6 +10,11 @@ use crate::names::{Msg, Names};
 use crate::wire::{Advert, Close};
 use crate::{Error, Failure, Key};
 
+/// A sender with this many adverts, for this many bytes of messages like its last, stays busy for
+/// longer than the next advert takes to reach it.
+const PLENTY_OF_ADVERTS: usize = 4;
+const PLENTY_OF_BYTES: usize = 2 << 20;
+
 /// The state of a sending end.
 #[derive(Debug, Default)]
 pub(crate) struct Sender {
@@ -38,6 +43,10 @@ pub(crate) struct Receiver {
     pub(crate) eager_capacity: usize,
     /// Buffers that the peer may write, including those of failed receives.
     pub(crate) exposed: u32,
+    /// How many bytes the last message wrote; 0 if it came eagerly.
+    pub(crate) written: usize,
+    /// Whether adverts are held back, to share a packet, because the sender has plenty.
+    pub(crate) gathering: bool,
     pub(crate) flushes: u64,
     /// Whether the answer to the peer's `Open` has left.
     pub(crate) answered: bool,
@@ -114,6 +123,16 @@ impl Conn {
         self.hushes > self.overruled
     }
 
+    /// Whether a further advert can wait until some messages have arrived. With one tag they are
+    /// sent in order, so those do not wait for it in turn.
+    #[inline]
+    pub(crate) fn sender_has_plenty(&self) -> bool {
+        let adverts = self.rx.exposed as usize;
+        adverts >= PLENTY_OF_ADVERTS
+            && adverts * self.rx.written >= PLENTY_OF_BYTES
+            && self.names.has_one_tag()
+    }
+
     /// Whether the peer has closed, and all that it sent has arrived.
     pub(crate) fn is_drained(&self) -> bool {
         self.peer_close
@@ -137,11 +156,24 @@ impl Conn {
 }
 
 /// Removes the entry for `msg`, which is nearly always the first.
-#[inline]
+#[inline(always)]
 pub(crate) fn take<T>(queue: &mut VecDeque<(Msg, T)>, msg: Msg) -> Option<T> {
-    let entry = match queue.iter().position(|&(queued, _)| queued == msg)? {
+    let entry = match place(queue, msg)? {
         0 => queue.pop_front(),
         index => queue.remove(index),
     };
     entry.map(|(_, value)| value)
+}
+
+/// Where the entry for `msg` is.
+#[inline(always)]
+pub(crate) fn place<T>(queue: &VecDeque<(Msg, T)>, msg: Msg) -> Option<usize> {
+    #[inline(never)]
+    fn search<T>(queue: &VecDeque<(Msg, T)>, msg: Msg) -> Option<usize> {
+        queue.iter().position(|&(queued, _)| queued == msg)
+    }
+    if queue.front()?.0 == msg {
+        return Some(0);
+    }
+    search(queue, msg)
 }

@@ -23,14 +23,17 @@ struct Lane {
 /// Counts the messages of each tag at one end of a connection.
 #[derive(Debug)]
 pub(crate) struct Names {
-    lanes: FxHashMap<u32, Lane>,
+    /// Most connections have one tag, which then needs no hashing.
+    usual: Option<(u32, Lane)>,
+    others: FxHashMap<u32, Lane>,
     first: u64,
 }
 
 impl Names {
     pub(crate) fn new(first_ordinal: u64) -> Self {
         Self {
-            lanes: FxHashMap::default(),
+            usual: None,
+            others: FxHashMap::default(),
             first: first_ordinal,
         }
     }
@@ -50,28 +53,41 @@ impl Names {
         Ok((tag as u64) << ORDINAL_BITS | ordinal)
     }
 
+    pub(crate) fn has_one_tag(&self) -> bool {
+        self.others.is_empty()
+    }
+
     /// Whether [`Names::next`] has given this number.
     pub(crate) fn is_used(&self, msg: Msg) -> bool {
-        self.lanes
-            .get(&((msg >> ORDINAL_BITS) as u32))
-            .is_some_and(|lane| {
-                let behind = lane.next.wrapping_sub(msg) & ORDINAL_MASK;
-                (1..ORDINAL_MASK / 2).contains(&behind)
-            })
+        let low_bits = (msg >> ORDINAL_BITS) as u32;
+        let lane = match &self.usual {
+            Some((usual, lane)) if *usual == low_bits => Some(lane),
+            _ => self.others.get(&low_bits),
+        };
+        lane.is_some_and(|lane| {
+            let behind = lane.next.wrapping_sub(msg) & ORDINAL_MASK;
+            (1..ORDINAL_MASK / 2).contains(&behind)
+        })
     }
 
     #[inline]
     fn lane(&mut self, tag: i32) -> Result<&mut Lane, Error> {
         let low_bits = ((tag as u64) << ORDINAL_BITS >> ORDINAL_BITS) as u32;
-        let lane = self.lanes.entry(low_bits).or_insert(Lane {
-            tag,
-            next: self.first,
-        });
+        let next = self.first;
+        let lane = match self.usual.get_or_insert((low_bits, Lane { tag, next })) {
+            (usual, lane) if *usual == low_bits => lane,
+            _ => other_lane(&mut self.others, low_bits, Lane { tag, next }),
+        };
         if lane.tag != tag {
             return Err(too_alike(lane.tag, tag));
         }
         Ok(lane)
     }
+}
+
+#[inline(never)]
+fn other_lane(lanes: &mut FxHashMap<u32, Lane>, low_bits: u32, new: Lane) -> &mut Lane {
+    lanes.entry(low_bits).or_insert(new)
 }
 
 #[cold]

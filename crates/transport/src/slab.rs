@@ -73,7 +73,7 @@ impl<T> Slab<T> {
     }
 
     /// Indices stay below the most values that were ever held at once.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, value: T) -> Key {
         let index = self
             .free
@@ -99,7 +99,7 @@ impl<T> Slab<T> {
         index
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, key: Key) -> Option<T> {
         let entry = self
             .entries
@@ -111,7 +111,7 @@ impl<T> Slab<T> {
         Some(value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, key: Key) -> Option<&T> {
         self.entries
             .get(key.index())
@@ -120,7 +120,7 @@ impl<T> Slab<T> {
             .as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         self.entries
             .get_mut(key.index())
@@ -162,7 +162,7 @@ impl<T> Slab<T> {
 impl<T> Index<Key> for Slab<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn index(&self, key: Key) -> &T {
         self.get(key).expect("the key is live")
@@ -170,7 +170,7 @@ impl<T> Index<Key> for Slab<T> {
 }
 
 impl<T> IndexMut<Key> for Slab<T> {
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     fn index_mut(&mut self, key: Key) -> &mut T {
         self.get_mut(key).expect("the key is live")

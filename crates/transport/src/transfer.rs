@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fabtrace_fabric::{Buffer, MAX_RAILS, RegionId};
+use fabtrace_fabric::{Buffer, Location, MAX_RAILS, RegionId};
 use fabtrace_sink::event::{Path, WaitFor};
 
 use crate::error::Cause;
@@ -137,6 +137,18 @@ impl Recv {
             segments: 0,
             half: None,
         }
+    }
+
+    /// Copies an eager message into the buffer, if it fits and the CPU can. Returns whether it did.
+    #[inline]
+    pub(crate) fn copy_in(&self, payload: &[u8]) -> bool {
+        let buffer = self.transfer.lent.buffer;
+        let is_reachable = buffer.location() == Location::Host || payload.is_empty();
+        let copies = is_reachable && payload.len() <= buffer.len();
+        if copies {
+            buffer.write(payload);
+        }
+        copies
     }
 
     /// Takes one half, and returns the segment's rail and length if the other has come.

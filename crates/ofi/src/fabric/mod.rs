@@ -79,6 +79,8 @@ impl OfiFabric {
             immediate: profile.immediate,
             port_per_peer: profile.quirks.medium == Medium::Tcp,
             passive_target: profile.passive_target(),
+            costly_packets: profile.quirks.is_tcp(),
+            spare_first_rail: false,
         };
         let regions = Regions::new(&infos[0]);
         let open = |info| Rail::open(info, profile.quirks.queue_size);

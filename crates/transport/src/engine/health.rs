@@ -29,6 +29,12 @@ impl Engine {
         self.attended += now.saturating_sub(self.now).min(MAX_ATTENDED_GAP);
         self.now = now;
         self.events.refresh();
+        // A packet's wait for company is counted in polls, which may have stopped.
+        for &key in &self.listed {
+            if let Some(link) = self.links.get_mut(key) {
+                link.linger.give_up();
+            }
+        }
         let polls = if idle { MAX_TICK_POLLS } else { 1 };
         let _ = (0..polls).all(|_| self.poll());
         self.poll_lines();

@@ -36,7 +36,7 @@ impl Engine {
     }
 
     /// Polls for a caller that has requests open, and notes if it has been away.
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll_watched(&mut self) {
         if !self.events.wants(Kind::PollGap) {
             self.polled_ns = 0;
@@ -44,13 +44,20 @@ impl Engine {
             return;
         }
         self.events.advance();
-        let duration_ns = self.events.now_ns().saturating_sub(self.polled_ns);
+        let began_ns = self.events.now_ns();
+        let duration_ns = began_ns.saturating_sub(self.polled_ns);
         if self.polled_ns != 0 && duration_ns > POLL_GAP_NS {
             let dev = self.dev();
             self.events.emit(|| PollGap { dev, duration_ns });
         }
-        self.poll();
-        self.polled_ns = self.events.now_ns();
+        // A poll that moves nothing is long only if its thread is kept off the CPU, which is being
+        // away too. So it needs no second look at the clock.
+        let may_be_long = self.poll() || self.writing;
+        self.polled_ns = if may_be_long {
+            self.events.now_ns()
+        } else {
+            began_ns
+        };
     }
 
     pub(super) fn drain_completions(&mut self) {

@@ -114,7 +114,7 @@ impl Engine {
     }
 
     /// The memory of a post, if its registration covers it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lend(&self, conn: Key, post: &Post) -> Result<Lent, Error> {
         if post.len == 0 {
             return Ok(Lent {

@@ -170,6 +170,8 @@ pub struct Engine {
     completions: Vec<Completion>,
     /// When the caller last polled with requests open, or 0.
     polled_ns: u64,
+    /// Whether a write was asked for or begun since no request was open.
+    writing: bool,
     /// Whether an event that belongs to no link has been logged.
     warned_stray: bool,
 }
@@ -222,6 +224,7 @@ impl Engine {
             listed: Vec::new(),
             completions: Vec::new(),
             polled_ns: 0,
+            writing: false,
             warned_stray: false,
             config,
         }
@@ -229,6 +232,7 @@ impl Engine {
 
     /// Polls unless `request` has finished, and then appends its buffers to `out` if it has.
     /// A finished request is forgotten.
+    #[inline]
     pub fn test(
         &mut self,
         request: Request,
@@ -247,11 +251,14 @@ impl Engine {
         }
         if self.sends.len() + self.recvs.len() == 0 {
             self.polled_ns = 0;
+            if std::mem::take(&mut self.writing) {
+                self.fabric.rest();
+            }
         }
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_finished(&self, request: Request) -> Result<bool, Error> {
         let stale = || Error::stale("request");
         let (conn, status) = match request {

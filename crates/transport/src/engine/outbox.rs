@@ -73,6 +73,7 @@ impl Engine {
             return false;
         }
         if link.draft.as_ref().is_some_and(|draft| !fits(draft.len)) {
+            self.links[key].linger.give_up();
             self.post_packets(key);
         }
         let link = &mut self.links[key];
@@ -101,8 +102,8 @@ impl Engine {
         }
     }
 
-    /// Returns false if the fabric refused something. Running out of credits needs no retry: their
-    /// arrival lists the link again.
+    /// Returns false if something is left for the next poll. Running out of credits needs no retry:
+    /// their arrival lists the link again.
     fn try_post_packets(&mut self, key: Key) -> Result<bool, Cause> {
         if !self.restock(key)? {
             return Ok(false);
@@ -111,6 +112,9 @@ impl Engine {
             self.greet(key);
         }
         let link = &mut self.links[key];
+        if link.lingers() {
+            return Ok(false);
+        }
         let Some(peer) = &link.peer else {
             return Ok(true);
         };

@@ -8,7 +8,7 @@ use fabtrace_sink::event::{
 };
 
 use super::{Engine, Finished, Label, Post, Request};
-use crate::conn::{Stashed, take};
+use crate::conn::{Stashed, place, take};
 use crate::error::Cause;
 use crate::link::Rider;
 use crate::transfer::{Advertised, Half, Lent, Recv, Status, Transfer};
@@ -64,6 +64,8 @@ impl Engine {
                 .as_ref()
                 .is_some_and(|peer| !peer.eager);
 
+        self.links[link].host_watches = optional && self.caps.costly_packets;
+
         self.events.advance();
         let mut group: Option<(Key, Key)> = None;
         for (index, (post, &lent)) in posts.iter().zip(&buffers).enumerate() {
@@ -94,12 +96,15 @@ impl Engine {
     }
 
     /// Fills a new buffer from the stash, or else makes it ready for its message.
-    #[inline]
+    #[inline(always)]
     fn expect(&mut self, key: Key) {
         let Transfer {
-            conn, msg, lent, ..
+            conn: conn_key,
+            msg,
+            lent,
+            ..
         } = self.recvs[key].transfer;
-        let conn = &mut self.conns[conn];
+        let conn = &mut self.conns[conn_key];
         if conn.failure.is_some() {
             // An earlier buffer of this group was too small for its message.
             return self.finish_recv(key, Outcome::Failed);
@@ -109,7 +114,8 @@ impl Engine {
                 .packet
                 .take()
                 .expect("no packet is being read");
-            self.fill(key, &packet[range]);
+            let is_copied = self.recvs[key].copy_in(&packet[range.clone()]);
+            self.fill(key, &packet[range], is_copied);
             self.held[held].packet = Some(packet);
             return self.unhold(held);
         }
@@ -119,8 +125,24 @@ impl Engine {
             && lent.buffer.location() == Location::Host
             && (capacity == conn.rx.eager_capacity
                 || self.eager_max.is_some_and(|max| capacity <= max));
-        if !expects_eager && conn.peer_close.is_none() {
+        if expects_eager || conn.peer_close.is_some() {
+            return;
+        }
+        if self.caps.costly_packets && conn.sender_has_plenty() {
+            conn.rx.gathering = true;
+        } else if conn.rx.gathering {
+            self.advertise_all(conn_key);
+        } else {
             self.advertise(key);
+        }
+    }
+
+    /// Sends every advert that was held back.
+    fn advertise_all(&mut self, key: Key) {
+        let rx = &mut self.conns[key].rx;
+        rx.gathering = false;
+        for index in 0..rx.expecting.len() {
+            self.advertise(self.conns[key].rx.expecting[index].1);
         }
     }
 
@@ -152,6 +174,7 @@ impl Engine {
         };
         recv.advertised = Advertised::Leaving;
         conn.rx.exposed += 1;
+        self.writing = true;
         let ((conn, msg, op), dev) = (recv.transfer.names(), self.config.identity.dev);
         let bytes = lent.buffer.len() as u64;
         self.events.emit(|| CtrlWriteStart {
@@ -181,7 +204,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn end_advert(&mut self, key: Key, outcome: Outcome) {
         let (dev, recv) = (self.dev(), &mut self.recvs[key]);
         if recv.advertised == Advertised::Leaving {
@@ -202,9 +225,7 @@ impl Engine {
     pub(super) fn on_want(&mut self, key: Key, want: Want) {
         let conn = &mut self.conns[key];
         conn.overruled = conn.overruled.max(want.hushes);
-        for index in 0..conn.rx.expecting.len() {
-            self.advertise(self.conns[key].rx.expecting[index].1);
-        }
+        self.advertise_all(key);
     }
 
     /// Takes an eager message. Returns whether it has no buffer yet, and must be stashed.
@@ -216,12 +237,9 @@ impl Engine {
             return false;
         }
         conn.hushes += u64::from(eager.hush != 0);
-        let recv = conn
-            .rx
-            .expecting
-            .iter()
-            .find(|&&(expected, _)| expected == msg)
-            .map(|&(_, recv)| recv);
+        let recv = place(&conn.rx.expecting, msg).map(|at| conn.rx.expecting[at].1);
+        // Before any event, since a GPU may be watching the buffer.
+        let is_copied = recv.is_some_and(|recv| self.recvs[recv].copy_in(payload));
         self.events.emit(|| EagerRecv {
             conn: conn.id,
             msg,
@@ -232,22 +250,28 @@ impl Engine {
         });
         let Some(recv) = recv else { return true };
         self.arrive(recv, Path::Eager);
-        self.fill(recv, payload);
+        self.fill(recv, payload, is_copied);
         false
     }
 
     /// Notes that the peer is done with an expecting buffer.
-    #[inline]
+    #[inline(always)]
     fn arrive(&mut self, key: Key, path: Path) {
         let recv = &mut self.recvs[key];
-        let rx = &mut self.conns[recv.transfer.conn].rx;
+        let conn_key = recv.transfer.conn;
+        let conn = &mut self.conns[conn_key];
         recv.transfer.path = path;
-        take(&mut rx.expecting, recv.transfer.msg);
-        rx.exposed -= u32::from(recv.advertised != Advertised::No);
+        take(&mut conn.rx.expecting, recv.transfer.msg);
+        conn.rx.exposed -= u32::from(recv.advertised != Advertised::No);
+        conn.rx.written = recv.size;
+        if conn.rx.gathering && !conn.is_ending() && !conn.sender_has_plenty() {
+            self.advertise_all(conn_key);
+        }
     }
 
+    /// Goes on from [`Recv::copy_in`], to the end of the receive or a move into GPU memory.
     #[inline]
-    fn fill(&mut self, key: Key, payload: &[u8]) {
+    fn fill(&mut self, key: Key, payload: &[u8], is_copied: bool) {
         let recv = &mut self.recvs[key];
         let Transfer {
             conn,
@@ -259,8 +283,7 @@ impl Engine {
             return self.fail_oversize(conn, payload.len(), buffer.len());
         }
         self.conns[conn].rx.eager_capacity = buffer.len();
-        if buffer.location() == Location::Host || payload.is_empty() {
-            buffer.write(payload);
+        if is_copied {
             self.finish_recv(key, Outcome::Ok);
         } else {
             self.place(key, payload);

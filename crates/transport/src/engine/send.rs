@@ -1,6 +1,6 @@
 //! The sending end: eager messages, adverts and striped writes.
 
-use fabtrace_fabric::{Location, Remote, Write};
+use fabtrace_fabric::{Location, MAX_RAILS, Remote, Write};
 use fabtrace_sink::event::{
     CtrlRecv, Direction, EagerSendComplete, EagerSendStart, Outcome, Path, SendComplete, SendStart,
     WaitComplete, WaitFor, WaitStart, WriteSegmentComplete,
@@ -77,7 +77,7 @@ impl Engine {
     }
 
     /// Copies a message into its link's next packet, if its size, memory and the credits allow.
-    #[inline]
+    #[inline(always)]
     fn send_eagerly(&mut self, key: Key) -> bool {
         let Transfer {
             conn, msg, lent, ..
@@ -104,6 +104,9 @@ impl Engine {
             hush: hush.into(),
         });
         draft.push_eager(&frame, lent.buffer, Rider::Eager { send: key });
+        if link.host_watches && draft.riders.len() == 1 {
+            link.linger.begin(len);
+        }
 
         let send = &mut self.sends[key];
         (send.transfer.path, send.outstanding) = (Path::Eager, 1);
@@ -197,6 +200,7 @@ impl Engine {
         let (link_key, link) = (conn.link, &mut self.links[conn.link]);
         let (landing, silent) = (advert.landing, advert.flags & Advert::SILENT != 0);
         send.transfer.path = Path::Write;
+        self.writing = true;
         conn.tx.streak = 0;
 
         let Some((_, region)) = lent.source else {
@@ -220,8 +224,13 @@ impl Engine {
         let ranges = stripe::segments(lent.buffer.len(), link.rails.into(), self.config.min_stripe);
         let (segments, targets) = (ranges.len() as u8, advert.targets);
         (send.outstanding, send.unposted) = (segments, segments);
+        // With fewer rails the first is too large a share of them, and a network that limits each
+        // flow needs them all for the largest messages.
+        let spare_first = self.caps.spare_first_rail
+            && usize::from(link.rails) == MAX_RAILS
+            && segments < link.rails;
         for range in ranges {
-            let rail = link.take_rail();
+            let rail = link.take_rail(spare_first);
             let [address, key_on_rail] = targets[usize::from(rail)];
             let source = lent
                 .buffer

@@ -1,6 +1,7 @@
 //! What an engine keeps about one peer engine.
 
 mod credits;
+mod linger;
 mod watch;
 
 use std::collections::VecDeque;
@@ -10,6 +11,7 @@ use arrayvec::ArrayVec;
 use fabtrace_fabric::{Buffer, Line, MAX_RAILS, Packet, PortId, Remote, Route, Write};
 
 pub(crate) use credits::{Credits, MAX_WINDOW, MIN_WINDOW};
+pub(crate) use linger::Linger;
 pub(crate) use watch::Watch;
 
 use crate::error::Cause;
@@ -154,6 +156,9 @@ pub(crate) struct Link {
 
     pub(crate) credits: Credits,
     pub(crate) draft: Option<Draft>,
+    pub(crate) linger: Linger,
+    /// Whether the host watches its latest receive buffer itself, and so waits for no empty message.
+    pub(crate) host_watches: bool,
     pub(crate) backlog: VecDeque<Outgoing>,
     pub(crate) work: [VecDeque<Work>; MAX_RAILS],
     /// Packets that are posted and have not completed.
@@ -193,6 +198,8 @@ impl Link {
             early: Vec::new(),
             credits: Credits::new(window),
             draft: None,
+            linger: Linger::new(),
+            host_watches: false,
             backlog: VecDeque::new(),
             work: Default::default(),
             packets_out: 0,
@@ -218,6 +225,14 @@ impl Link {
         self.peer.as_ref().map_or(0, |peer| peer.home.rail)
     }
 
+    /// Whether its next packet is to wait a little longer for company.
+    #[inline]
+    pub(crate) fn lingers(&mut self) -> bool {
+        let is_lone = |draft: &Draft| draft.riders.len() == 1;
+        let is_alone = || self.backlog.is_empty() && self.draft.as_ref().is_some_and(is_lone);
+        self.linger.holds(|| is_alone() && !self.credits.are_due())
+    }
+
     /// Whether the fabric has none of its operations.
     pub(crate) fn is_still(&self) -> bool {
         self.packets_out == 0 && !self.has_work()
@@ -230,8 +245,8 @@ impl Link {
     }
 
     /// The rail for the next segment. Rotating spreads messages that are too small to stripe.
-    pub(crate) fn take_rail(&mut self) -> u8 {
-        let rail = self.next_rail;
+    pub(crate) fn take_rail(&mut self, spare_first: bool) -> u8 {
+        let rail = self.next_rail.max(spare_first.into());
         self.next_rail = if rail + 1 == self.rails { 0 } else { rail + 1 };
         rail
     }

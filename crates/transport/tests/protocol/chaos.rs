@@ -90,7 +90,8 @@ impl Connection {
         lent.memory.write(&bytes);
         let posted = match side {
             SEND => rig.try_send(end, post),
-            _ => rig.try_recv(end, &[post], false),
+            // On tcp this makes the link's small messages linger.
+            _ => rig.try_recv(end, &[post], rig.profile.costly_packets),
         };
         let own = &mut self.sides[side];
         own.has_failed |= posted.is_err();

@@ -9,5 +9,6 @@ mod gpu;
 mod hostile;
 mod leaving;
 mod rig;
+mod sharing;
 mod story;
 mod traffic;

@@ -224,6 +224,24 @@ fn a_large_message_uses_every_rail() {
 }
 
 #[test]
+fn smaller_messages_take_the_rails_in_turn_unless_the_first_is_spared() {
+    each_world(1, |rig| {
+        let ends = rig.pair(4);
+        for stripes in [1, 2, 3, 2] {
+            rig.exchange(ends, stripes * STRIPE);
+        }
+        let mut segments = [0; 4];
+        for event in rig.events(1) {
+            if let Event::RecvSegmentComplete(e) = event {
+                segments[usize::from(e.rail)] += 1;
+            }
+        }
+        let spared = rig.profile.spare_first_rail;
+        assert_eq!(segments, if spared { [0, 3, 3, 2] } else { [2; 4] });
+    });
+}
+
+#[test]
 fn a_small_send_finishes_before_its_receive_is_posted() {
     each_world(2, |rig| {
         let (sender, receiver) = rig.pair(1);
