@@ -23,7 +23,7 @@ use nccl_abi::NcclResult;
 use crate::plugin::Error;
 
 /// Runs the body of an entry point. No panic gets past it, and each error is logged once.
-#[inline]
+#[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Result<(), Error>) -> NcclResult {
     if fork::in_child() {
         // Any lock may be held by a thread that the fork left behind, the logger's too.

@@ -169,7 +169,7 @@ extern "C" fn finalize(context: Handle) -> NcclResult {
     })
 }
 
-#[inline]
+#[inline(always)]
 fn with_profiler(act: impl FnOnce(&Profiler)) -> NcclResult {
     guard(|| {
         if let Some(profiler) = PROFILER.get() {

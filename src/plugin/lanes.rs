@@ -121,7 +121,7 @@ impl Slot {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn enter(index: usize) -> Result<Entered, Error> {
     let slot = &SLOTS[index];
     let mut guard = slot.lane.lock().map_err(|poisoned| {

@@ -97,7 +97,7 @@ impl Token {
     }
 
     /// Locks the token's engine.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enter(self) -> Result<Entered, Error> {
         lanes::enter(self.lane())
     }

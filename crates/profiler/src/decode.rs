@@ -34,7 +34,7 @@ pub unsafe fn communicator(
 ///
 /// # Safety
 /// Its body must be the one that its type selects, with each pointer null or as NCCL documents.
-#[inline]
+#[inline(always)]
 pub unsafe fn v4(descriptor: &abi::DescriptorV4) -> Option<Start<'_>> {
     // SAFETY: by the contract above.
     let what = unsafe { common(descriptor.kind.into(), &descriptor.body) }?;
@@ -48,7 +48,7 @@ pub unsafe fn v4(descriptor: &abi::DescriptorV4) -> Option<Start<'_>> {
 ///
 /// # Safety
 /// As for [`v4`].
-#[inline]
+#[inline(always)]
 pub unsafe fn v5(descriptor: &abi::DescriptorV5) -> Option<Start<'_>> {
     let body = &descriptor.body;
     let call = |kind, func, count: usize, captured: u8| {
@@ -94,7 +94,7 @@ pub unsafe fn v5(descriptor: &abi::DescriptorV5) -> Option<Start<'_>> {
 ///
 /// # Safety
 /// `args` must be null, or set if the state has any.
-#[inline]
+#[inline(always)]
 pub unsafe fn state(state: c_int, args: *const abi::StateArgs) -> Option<State> {
     // SAFETY: called only for the states that have arguments.
     let argument = || unsafe { args.as_ref() }.copied().unwrap_or(0);
@@ -112,7 +112,7 @@ pub unsafe fn state(state: c_int, args: *const abi::StateArgs) -> Option<State> 
 }
 
 /// The types that every version has.
-#[inline]
+#[inline(always)]
 unsafe fn common(kind: u64, body: &abi::BodyV4) -> Option<What<'_>> {
     // SAFETY: each arm reads the body that its type selects.
     Some(unsafe {
@@ -135,6 +135,7 @@ unsafe fn common(kind: u64, body: &abi::BodyV4) -> Option<What<'_>> {
     })
 }
 
+#[inline(never)]
 unsafe fn collective(coll: &abi::Coll) -> Task<'_> {
     let names = [coll.func, coll.datatype, coll.algo, coll.proto];
     // SAFETY: each is null or a C string.
@@ -151,6 +152,7 @@ unsafe fn collective(coll: &abi::Coll) -> Task<'_> {
     }
 }
 
+#[inline(never)]
 unsafe fn p2p(p2p: &abi::P2p) -> Task<'_> {
     // SAFETY: each is null or a C string.
     let [func, datatype] = [p2p.func, p2p.datatype].map(|name| unsafe { text(name) });
@@ -176,7 +178,7 @@ fn proxy_op(op: &abi::ProxyOp) -> ProxyOp {
 }
 
 /// Follows the data only if both the plugin's type and its version are known.
-#[inline]
+#[inline(always)]
 unsafe fn transfer(event: &abi::NetPlugin) -> Option<Transfer<'_>> {
     match event.id {
         join::PLUGIN_ID => {

@@ -42,17 +42,20 @@ impl Id {
     pub(crate) const NONE: Self = Self(0);
 
     /// The id with no tag or serial number, from which a tracker's ids are made.
+    #[inline]
     pub(crate) fn home(pid: u32, slot: usize) -> Self {
         let pid = u64::from(pid) & ((1 << PID_BITS) - 1);
         Self(pid << PID_SHIFT | ((slot % SLOTS) as u64) << SERIAL_BITS)
     }
 
+    #[inline]
     pub(crate) fn with(self, tag: Tag, serial: u32) -> Self {
         let home = self.0 & ((1 << TAG_SHIFT) - 1) & !u64::from(MAX_SERIAL);
         Self((tag as u64) << TAG_SHIFT | home | u64::from(serial & MAX_SERIAL))
     }
 
     /// The same thing under another tag. Nothing stays nothing.
+    #[inline]
     pub(crate) fn retag(self, tag: Tag) -> Self {
         match self.tag() {
             Tag::None => Self::NONE,
@@ -61,6 +64,7 @@ impl Id {
     }
 
     /// The id of a step of this operation that has no span.
+    #[inline]
     pub(crate) fn bare_step(self, step: u32) -> Self {
         self.retag(match step {
             0 => Tag::BareFirstStep,
@@ -68,6 +72,7 @@ impl Id {
         })
     }
 
+    #[inline]
     pub(crate) fn tag(self) -> Tag {
         match self.0 >> TAG_SHIFT {
             0 => Tag::None,
@@ -81,24 +86,29 @@ impl Id {
         }
     }
 
+    #[inline]
     pub(crate) fn slot(self) -> usize {
         (self.0 >> SERIAL_BITS) as usize % SLOTS
     }
 
+    #[inline]
     pub(crate) fn serial(self) -> u32 {
         self.0 as u32 & MAX_SERIAL
     }
 
+    #[inline]
     pub(crate) fn is_from(self, pid: u32) -> bool {
         self.serial_at(Self::home(pid, self.slot())).is_some()
     }
 
     /// Its serial number, if the tracker at `home` made it.
+    #[inline]
     pub(crate) fn serial_at(self, home: Self) -> Option<u32> {
         (self.tag() != Tag::None && self.with(Tag::None, 0) == home).then(|| self.serial())
     }
 
     /// The id, if it names a span that events have named.
+    #[inline]
     pub(crate) fn as_span(self) -> u64 {
         match self.tag() {
             Tag::Span | Tag::Captured if self.serial() != 0 => self.0,
@@ -106,18 +116,21 @@ impl Id {
         }
     }
 
+    #[inline]
     pub(crate) fn bits(self) -> u64 {
         self.0
     }
 }
 
 impl From<Handle> for Id {
+    #[inline]
     fn from(handle: Handle) -> Self {
         Self(handle as u64)
     }
 }
 
 impl From<Id> for Handle {
+    #[inline]
     fn from(id: Id) -> Self {
         id.0 as Self
     }

@@ -100,7 +100,7 @@ impl Profiler {
     }
 
     /// Starts an event, and returns its handle; 0 if we need hear no more of it.
-    #[inline]
+    #[inline(always)]
     pub fn start(&self, context: Handle, start: Start<'_>) -> Handle {
         let (context, parent) = (Id::from(context), Id::from(start.parent));
         let id = match start.what {
@@ -121,7 +121,7 @@ impl Profiler {
     }
 
     /// Takes news of an event.
-    #[inline]
+    #[inline(always)]
     pub fn state(&self, handle: Handle, news: State) {
         let id = Id::from(handle);
         let matters = match (id.tag(), news) {
@@ -134,7 +134,7 @@ impl Profiler {
     }
 
     /// Stops an event. For an operation that means only that it was enqueued.
-    #[inline]
+    #[inline(always)]
     pub fn stop(&self, handle: Handle) {
         let id = Id::from(handle);
         if !matches!(id.tag(), Tag::BareFirstStep | Tag::BareStep) {
@@ -173,7 +173,7 @@ impl Profiler {
     }
 
     /// Under PXN a step's context is another process's, so only its parent can be trusted.
-    #[inline]
+    #[inline(always)]
     fn step(&self, parent: Id, step: u32) -> Option<Id> {
         match parent.tag() {
             Tag::BareProxyOp => Some(parent.bare_step(step)),
@@ -185,7 +185,7 @@ impl Profiler {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn transfer(&self, context: Id, parent: Id, mut transfer: Transfer<'_>) -> Option<Id> {
         let mut op = Id::NONE;
         let mut id = None;
