@@ -50,9 +50,8 @@ pub(crate) fn measure(trial: &Trial, recorder: Option<Start>) -> Result<Vec<Figu
 /// Nanoseconds per event, over the starts and ends of sends.
 fn cost(trial: &Trial, emitter: &mut Emitter, before_each: impl Fn(&mut Emitter)) -> Result<f64> {
     let (conn, op, bytes) = (CONN, 0, 8);
-    let mut messages = 0..;
     let seconds = trial.time(false, |count| {
-        for msg in messages.by_ref().take(count) {
+        for msg in 0..count as u64 {
             let emitter = black_box(&mut *emitter);
             before_each(emitter);
             emitter.emit(|| SendStart {

@@ -1,10 +1,13 @@
 //! Runs a plan's trials in turn, on one side or both.
 
+use std::ffi::OsString;
 use std::process::Command;
+use std::sync::LazyLock;
 use std::{env, thread};
 
 use anyhow::{Result, anyhow, ensure};
 use fabtrace_driver::workers::{LOOPBACK, Workers};
+use fabtrace_settings::{Loaded, Settings};
 
 use crate::link::Link;
 use crate::plan::Figure;
@@ -59,6 +62,23 @@ pub fn run(
             }
         }),
     }
+}
+
+/// What `fabtrace run` would tell libfabric. If that cannot be learned, the workers say why.
+fn fabric_variables() -> &'static [(&'static str, OsString)] {
+    static VARIABLES: LazyLock<Vec<(&str, OsString)>> = LazyLock::new(|| {
+        let Ok(scratch) = tempfile::tempdir() else {
+            return Vec::new();
+        };
+        let settings = Settings {
+            dir: scratch.path().to_owned(),
+            ..Loaded::from_env().settings
+        };
+        let mut variables = fabtrace_ofi::required_env(&settings).unwrap_or_default();
+        variables.retain(|(name, _)| name.starts_with("FI_"));
+        variables
+    });
+    &VARIABLES
 }
 
 struct Side<'a> {
@@ -153,6 +173,9 @@ impl Side<'_> {
         if self.local && foreign {
             // aws-ofi-nccl leaves loopback out even when it is named.
             command.env("OFI_NCCL_EXCLUDE_TCP_IF", "docker0");
+        }
+        if !foreign {
+            command.envs(fabric_variables().iter().cloned());
         }
         command.envs(subject.variables.iter().cloned());
         command

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use anyhow::{Result, bail};
-use fabtrace_driver::Net;
+use anyhow::{Result, bail, ensure};
+use fabtrace_driver::{Net, relay};
 
 use crate::Test;
-use crate::pipe::{Pipe, PluginPipe};
+use crate::pipe::Pipe;
 use crate::plan::Figure;
 use crate::report::quantile;
 use crate::worker::{PATIENCE, Trial};
@@ -78,17 +78,15 @@ fn stream(trial: &Trial, pipe: &mut impl Pipe, size: usize, window: usize) -> Re
 /// Both ends on one thread, over the null fabric. Half of the time is each side's.
 pub(crate) fn overhead(trial: &Trial, net: &Net) -> Result<Vec<Figure>> {
     const SIZE: usize = 8;
-    let (sender, receiver) = net.pair(0, PATIENCE)?;
-    let mut pipe = PluginPipe::new(sender, receiver, SIZE)?;
+    let (mut sender, mut receiver) = net.pair(0, PATIENCE)?;
+    let (mut from, mut into) = (sender.buffer(SIZE)?, receiver.buffer(SIZE)?);
     let figure = |window: usize| {
+        from.bytes_mut().fill(window as u8);
         let seconds = trial.time(false, |count| {
-            for _ in 0..count {
-                (0..window).try_for_each(|_| pipe.send(SIZE, window))?;
-                (1..=window).rev().try_for_each(|left| pipe.receive(left))?;
-                pipe.drain()?;
-            }
-            Ok(())
+            let ends = ((&mut sender, &mut from), (&mut receiver, &mut into));
+            Ok(relay(ends.0, ends.1, window, count)?)
         })?;
+        ensure!(into.bytes() == from.bytes(), "the messages did not arrive");
         let detail = format!("per side, {window} at a time");
         Ok(Figure::new(
             detail,

@@ -69,6 +69,13 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
+    /// Keeps the memory until the connection is closed, since a request on it was given up.
+    pub(crate) fn abandon(&self) {
+        if let Some(memory) = &self.memory {
+            self.connection.keep(memory.clone());
+        }
+    }
+
     fn deregister(&mut self) -> Result<()> {
         let (comm, dereg_mr) = (self.connection.as_raw(), self.connection.entries().dereg_mr);
         let Some(handle) = self.handle.take() else {

@@ -125,13 +125,13 @@ impl Connection {
     }
 
     #[inline]
-    fn handle_of(&self, part: &Part<'_>) -> Opaque {
+    pub(crate) fn handle_of(&self, part: &Part<'_>) -> Opaque {
         let ours = Arc::ptr_eq(&part.buffer.0.connection.0, &self.0);
         assert!(ours, "the buffer is registered with another connection");
         part.buffer.as_raw()
     }
 
-    /// Keeps memory until the connection is closed, since a request on it was given up.
+    /// Keeps memory until the connection is closed.
     pub(crate) fn keep(&self, memory: Memory) {
         (self
             .0
@@ -195,6 +195,14 @@ impl Sender {
     /// Calls `isend` once. `None` means "call again".
     #[inline]
     pub fn isend(&mut self, part: Part<'_>) -> Result<Option<Request>> {
+        // SAFETY: the request keeps the part alive.
+        Ok(Request::new(unsafe { self.isend_raw(part) }?, &[part]))
+    }
+
+    /// # Safety
+    /// The part stays alive and unchanged until the request is done.
+    #[inline]
+    pub(crate) unsafe fn isend_raw(&mut self, part: Part<'_>) -> Result<Opaque> {
         let Part {
             data, size, tag, ..
         } = part;
@@ -204,7 +212,7 @@ impl Sender {
         } else {
             part.step
         };
-        // SAFETY: the part is registered with this connection, and the request keeps it alive.
+        // SAFETY: the part is registered with this connection, and the caller keeps it alive.
         check("isend", unsafe {
             match self.entries().transfer {
                 Transfer::V6(isend, _) => isend(comm, data, narrow(size)?, tag, region, &mut raw),
@@ -212,7 +220,7 @@ impl Sender {
                 Transfer::V10(isend, _) => isend(comm, data, size, tag, region, step, &mut raw),
             }
         })?;
-        Ok(Request::new(raw, &[part]))
+        Ok(raw)
     }
 }
 
@@ -255,7 +263,19 @@ impl Receiver {
     }
 
     #[inline]
-    fn post(&mut self, parts: &[Part<'_>], mut raw: Opaque) -> Result<Option<Request>> {
+    fn post(&mut self, parts: &[Part<'_>], raw: Opaque) -> Result<Option<Request>> {
+        // SAFETY: the request keeps the parts alive.
+        Ok(Request::new(unsafe { self.irecv_raw(parts, raw) }?, parts))
+    }
+
+    /// # Safety
+    /// The parts stay alive and unborrowed until the request is done.
+    #[inline]
+    pub(crate) unsafe fn irecv_raw(
+        &mut self,
+        parts: &[Part<'_>],
+        mut raw: Opaque,
+    ) -> Result<Opaque> {
         let mut group = Group::of(self, parts);
         let (comm, count) = (self.as_raw(), group.count);
         let mut narrow_sizes = match self.entries().transfer {
@@ -269,7 +289,7 @@ impl Receiver {
         } else {
             group.steps.as_mut_ptr()
         };
-        // SAFETY: the arrays hold `count` parts, which the request keeps alive.
+        // SAFETY: the arrays hold `count` parts, which the caller keeps alive.
         check("irecv", unsafe {
             match self.entries().transfer {
                 Transfer::V6(_, irecv) => irecv(
@@ -287,7 +307,7 @@ impl Receiver {
                 }
             }
         })?;
-        Ok(Request::new(raw, parts))
+        Ok(raw)
     }
 }
 

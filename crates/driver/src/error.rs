@@ -57,6 +57,9 @@ pub enum Error {
         /// For how long.
         after: Duration,
     },
+    /// Something did not happen, however often the plugin was called.
+    #[error("called the plugin in vain for {0}")]
+    Stuck(&'static str),
 }
 
 impl Error {

@@ -88,10 +88,6 @@ impl Request {
 impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
-        for region in &self.regions {
-            if let Some(memory) = &region.memory {
-                region.connection.keep(memory.clone());
-            }
-        }
+        self.regions.iter().for_each(|region| region.abandon());
     }
 }
