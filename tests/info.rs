@@ -80,6 +80,20 @@ fn it_says_why_the_plugin_would_not_start() {
 }
 
 #[test]
+fn a_closed_pipe_leaves_the_status_alone() {
+    let sandbox = Sandbox::new();
+    for (rails, status) in [("1", 0), ("5", 1)] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = sandbox.fabtrace(&["info"]);
+        command
+            .env("FABTRACE_FORCE_NUM_RAILS", rails)
+            .stdout(writer);
+        assert_eq!(command.status().unwrap().code(), Some(status));
+    }
+}
+
+#[test]
 fn a_shell_reads_back_the_variables_exactly() {
     let sandbox = Sandbox::new();
     let awkward = "/no such/it's $HOME";

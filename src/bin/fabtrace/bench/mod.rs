@@ -131,11 +131,11 @@ pub(crate) fn run(args: Args) -> Result<ExitCode> {
     let Some(report) = report? else {
         return Ok(ExitCode::SUCCESS);
     };
-    if args.json {
-        output::json(io::stdout(), &report)?;
+    output::despite_closed_pipe(if args.json {
+        output::json(io::stdout(), &report)
     } else {
-        write!(io::stdout(), "{report}")?;
-    }
+        write!(io::stdout(), "{report}")
+    })?;
     Ok(if report.is_complete() {
         ExitCode::SUCCESS
     } else {

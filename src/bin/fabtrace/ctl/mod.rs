@@ -112,13 +112,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let processes = Vec::from_iter(answers.into_iter().map(Process::from));
     let mut out = io::stdout().lock();
-    if args.json {
-        output::json(out, &serde_json::json!({ "processes": processes }))?;
+    output::despite_closed_pipe(if args.json {
+        output::json(out, &serde_json::json!({ "processes": processes }))
     } else {
-        for process in &processes {
-            process.print(&mut out)?;
-        }
-    }
+        (processes.iter()).try_for_each(|process| process.print(&mut out))
+    })?;
     let failed = processes.iter().any(|p| !p.reply.errors.is_empty());
     Ok(ExitCode::from(u8::from(failed)))
 }

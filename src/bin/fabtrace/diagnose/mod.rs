@@ -61,11 +61,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     PROGRESS.finish_and_clear();
     let report = report?;
 
-    // The status is the verdict, even if whoever reads the text has seen enough of it.
-    match print(&report, args.json) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => return Err(error.into()),
-        _ => {}
-    }
+    output::despite_closed_pipe(print(&report, args.json))?;
     if let Some(page) = args.html {
         fs::write(&page, report.html())
             .with_context(|| format!("cannot write {}", page.display()))?;

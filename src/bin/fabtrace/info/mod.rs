@@ -41,11 +41,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let loaded = Loaded::from_env();
     let report = Report::new(Survey::take(&loaded.settings), loaded);
     let mut out = io::stdout().lock();
-    if args.json {
-        output::json(out, &report)?;
+    output::despite_closed_pipe(if args.json {
+        output::json(out, &report)
     } else {
-        text::write(&mut out, &report)?;
-    }
+        text::write(&mut out, &report)
+    })?;
     Ok(u8::from(!report.errors.is_empty()).into())
 }
 
