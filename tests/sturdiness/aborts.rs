@@ -79,7 +79,7 @@ impl Lent {
     }
 }
 
-/// Keeps two requests open until `stops`, which is asked with both of them posted.
+/// Keeps two requests open until `stops`, and then leaves at least one in flight.
 fn stream(
     mut post: impl FnMut() -> Result<Option<Request>>,
     mut stops: impl FnMut(usize) -> bool,
@@ -89,6 +89,8 @@ fn stream(
         if open.len() < 2 {
             open.extend(post()?);
         } else if stops(finished) {
+            // Housekeeping may have finished both while this thread was held up.
+            open.extend(post()?);
             return Ok(Some(()));
         } else if open[0].test()? {
             open.remove(0);
