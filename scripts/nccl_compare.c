@@ -2,14 +2,16 @@
 //
 // Separate runs of nccl_pair.c differ by a fifth, which hides a cost of a few percent. Here each
 // variant gets two private copies of libnccl and one of its plugin, and the variants take turns of
-// 40 ms in a shuffled order, on the same CPUs and buffers. Exits 0 only if every result is exact.
+// 40 ms in a shuffled order, on the same CPUs and buffers. It checks one result for each variant
+// and size, and exits 0 only if those are exact.
 //
 //   nvcc -O2 nccl_compare.c -o nccl_compare
 //   ./nccl_compare [-r ROUNDS] [-s SIZE,...] [-p CPU,CPU,CPU,CPU] LIBNCCL 'NAME VAR=VALUE ...' ...
 //
 // -p pins the two launching threads and then each variant's two proxy threads. Give a plugin by its
 // absolute path. Each row has a variant's median time, and the median and quartiles of its time
-// divided by the first variant's in the same round.
+// divided by the first variant's in the same round. Name one variant twice to see the error of that.
+// libfabric is shared, so its FI_ variables come from the environment.
 #define _GNU_SOURCE
 #include <cuda_runtime.h>
 #include <dirent.h>
@@ -30,9 +32,11 @@
 #define NCCL(end, fn) ((__typeof__(fn) *)dlsym((end)->lib, #fn))
 enum { MAX_BYTES = 64 << 20, MAX_LIST = 16, MAX_ROUNDS = 1000, MAX_BATCHES = 64, TURN_US = 40000, REST_US = 10000 };
 
-typedef struct { int rank; void *lib; ncclUniqueId job; ncclComm_t solo, comm; } End;
+typedef struct { int id, *in, *out, *host; cudaStream_t stream; } Rank;
+typedef struct { Rank *rank; void *lib; ncclUniqueId job; ncclComm_t solo, comm; } End;
 typedef struct { const char *name; End ends[2]; double us[MAX_ROUNDS]; } Variant;
 
+static Rank ranks[2] = {{.id = 0}, {.id = 1}};
 static Variant variants[MAX_LIST];
 static long sizes[MAX_LIST] = {8, 4 << 10, 64 << 10, 1 << 20, 8 << 20, MAX_BYTES}, cpus[MAX_LIST];
 static int variant_count, size_count = 6, cpu_count, rounds = 21, turn_is_over;
@@ -101,26 +105,33 @@ static void pin_proxies(void) {
 
 static void *join_job(void *arg) {
   End *end = arg;
-  OK(NCCL(end, ncclCommInitRank)(&end->comm, 2, end->job, end->rank));
+  OK(NCCL(end, ncclCommInitRank)(&end->comm, 2, end->job, end->rank->id));
+  pthread_barrier_wait(&both);
+  OK(NCCL(end, ncclAllReduce)(end->rank->in, end->rank->out, 2, ncclInt32, ncclSum, end->comm, end->rank->stream));
+  OK(cudaStreamSynchronize(end->rank->stream));
   return NULL;
 }
 
-// NCCL and the plugins read their variables while the first communicators are made.
+// NCCL and the plugins read their variables by the end of the first all-reduce.
 static void prepare(Variant *variant, char *words, const char *nccl) {
-  char *names[4 * MAX_LIST];
+  char *names[4 * MAX_LIST], *before[4 * MAX_LIST];
   int count = 0;
   variant->name = strsep(&words, " ");
   for (char *word; (word = strsep(&words, " "));) {
     char *name = strsep(&word, "=");
     if (!*name) continue;
-    OK(!word || count == 4 * MAX_LIST);
+    if (!word || count == 4 * MAX_LIST || !strncmp(name, "FI_", 3)) {
+      fprintf(stderr, "variant %s cannot take %s: it takes up to %d VAR=VALUE words, and none of libfabric's\n", variant->name, name, 4 * MAX_LIST);
+      _exit(2);
+    }
+    before[count] = getenv(name) ? strdup(getenv(name)) : NULL;
     int is_plugin = !strcmp(name, "NCCL_NET_PLUGIN") && word[0] == '/';
     setenv(names[count++] = name, is_plugin ? private_copy(word) : word, 1);
   }
   End *ends = variant->ends;
   for (int rank = 0; rank < 2; rank++) {
     End *end = &ends[rank];
-    end->rank = rank;
+    end->rank = &ranks[rank];
     OK(!(end->lib = dlopen(private_copy(nccl), RTLD_NOW | RTLD_LOCAL)));
     // A one-rank communicator fixes the host id for this copy.
     setenv("NCCL_HOSTID", rank ? "host1" : "host0", 1);
@@ -134,10 +145,8 @@ static void prepare(Variant *variant, char *words, const char *nccl) {
   join_job(&ends[0]);
   pthread_join(other, NULL);
   if (cpu_count) pin_proxies();
-  while (count) unsetenv(names[--count]);
+  while (count--) OK(before[count] ? setenv(names[count], before[count], 1) : unsetenv(names[count]));
 }
-
-typedef struct { int id, *in, *out, *host; cudaStream_t stream; } Rank;
 
 // The median time of one all-reduce over a turn. The first batch only wakes the variant's threads.
 static double take_turn(Rank *r, End *end, long size) {
@@ -227,7 +236,7 @@ int main(int argc, char **argv) {
   setenv("NCCL_RUNTIME_CONNECT", "0", 1);
   setenv("CUDA_MODULE_LOADING", "EAGER", 1);
 
-  Rank ranks[2] = {{.id = 0}, {.id = 1}};
+  pthread_barrier_init(&both, NULL, 2);
   for (Rank *r = ranks; r < ranks + 2; r++) {
     OK(cudaMalloc((void **)&r->in, MAX_BYTES));
     OK(cudaMalloc((void **)&r->out, MAX_BYTES));
@@ -239,7 +248,6 @@ int main(int argc, char **argv) {
   for (int v = 0; v < variant_count; v++) prepare(&variants[v], argv[optind + 1 + v], argv[optind]);
 
   pthread_t threads[2];
-  pthread_barrier_init(&both, NULL, 2);
   for (int i = 0; i < 2; i++) OK(pthread_create(&threads[i], NULL, run, &ranks[i]));
   for (int i = 0; i < 2; i++) pthread_join(threads[i], NULL);
   for (Variant *v = variants; v < variants + variant_count; v++)
