@@ -26,7 +26,7 @@ pub(crate) struct Cell<'a> {
 }
 
 impl<'a> Cell<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn at(words: &'a [AtomicU64], offset: usize) -> Self {
         let (version, body) = words[offset..]
             .split_first()

@@ -85,7 +85,7 @@ impl Store {
         self.set(header::HEARTBEAT_NS, time_ns);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn cell(&self, offset: usize) -> Cell<'_> {
         Cell::at(self.words(), offset)
     }

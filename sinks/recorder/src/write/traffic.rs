@@ -30,7 +30,7 @@ struct Connection {
     requests: VecDeque<Open>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Open {
     msg: u64,
     cell: Option<usize>,
@@ -101,13 +101,14 @@ impl Traffic {
             ..Progress::default()
         }
         .pack();
-        conn.requests.push_back(Open {
+        // Filled in place: copying fields that were just stored stalls the CPU.
+        *conn.requests.push_back_mut(Open::default()) = Open {
             msg,
             cell: self.spares.open(store, &[progress], record),
             started_ns: time_ns,
             waiting_since_ns: time_ns,
             progress,
-        });
+        };
         conn.count(store, [(counter::POSTED, 1)]);
         conn.note(store, connection::LAST_POSTED, time_ns, msg);
     }
@@ -118,21 +119,24 @@ impl Traffic {
         let Some(conn) = self.connections.get_mut(end) else {
             return;
         };
-        let open = match conn.find(msg) {
-            Some(0) => conn.requests.pop_front(),
-            at => at.and_then(|at| conn.requests.remove(at)),
-        };
-        let Some(open) = open else {
+        let Some(at) = conn.find(msg) else {
             return;
         };
-        self.spares.close(store, open.cell);
+        let Open {
+            cell, started_ns, ..
+        } = conn.requests[at];
+        match at {
+            0 => _ = conn.requests.pop_front(),
+            _ => _ = conn.requests.remove(at),
+        }
+        self.spares.close(store, cell);
         let Some(bytes) = moved else {
             return conn.count(store, [(counter::FAILED, 1)]);
         };
         let amounts = [
             (counter::COMPLETED, 1),
             (counter::BYTES, bytes),
-            (counter::OPEN_NS, now.saturating_sub(open.started_ns)),
+            (counter::OPEN_NS, now.saturating_sub(started_ns)),
         ];
         conn.count(store, amounts);
         conn.note(store, connection::LAST_COMPLETED, now, msg);
