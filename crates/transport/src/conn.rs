@@ -10,11 +10,6 @@ use crate::names::{Msg, Names};
 use crate::wire::{Advert, Close};
 use crate::{Error, Failure, Key};
 
-/// A sender with this many adverts, for this many bytes of messages like its last, stays busy for
-/// longer than the next advert takes to reach it.
-const PLENTY_OF_ADVERTS: usize = 4;
-const PLENTY_OF_BYTES: usize = 2 << 20;
-
 /// The state of a sending end.
 #[derive(Debug, Default)]
 pub(crate) struct Sender {
@@ -43,10 +38,6 @@ pub(crate) struct Receiver {
     pub(crate) eager_capacity: usize,
     /// Buffers that the peer may write, including those of failed receives.
     pub(crate) exposed: u32,
-    /// How many bytes the last message wrote; 0 if it came eagerly.
-    pub(crate) written: usize,
-    /// Whether adverts are held back, to share a packet, because the sender has plenty.
-    pub(crate) gathering: bool,
     pub(crate) flushes: u64,
     /// Whether the answer to the peer's `Open` has left.
     pub(crate) answered: bool,
@@ -121,16 +112,6 @@ impl Conn {
     /// Whether the receiver may be holding adverts back.
     pub(crate) fn is_hushed(&self) -> bool {
         self.hushes > self.overruled
-    }
-
-    /// Whether a further advert can wait until some messages have arrived. With one tag they are
-    /// sent in order, so those do not wait for it in turn.
-    #[inline]
-    pub(crate) fn sender_has_plenty(&self) -> bool {
-        let adverts = self.rx.exposed as usize;
-        adverts >= PLENTY_OF_ADVERTS
-            && adverts * self.rx.written >= PLENTY_OF_BYTES
-            && self.names.has_one_tag()
     }
 
     /// Whether the peer has closed, and all that it sent has arrived.

@@ -53,10 +53,6 @@ impl Names {
         Ok((tag as u64) << ORDINAL_BITS | ordinal)
     }
 
-    pub(crate) fn has_one_tag(&self) -> bool {
-        self.others.is_empty()
-    }
-
     /// Whether [`Names::next`] has given this number.
     pub(crate) fn is_used(&self, msg: Msg) -> bool {
         let low_bits = (msg >> ORDINAL_BITS) as u32;

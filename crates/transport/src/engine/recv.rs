@@ -99,12 +99,9 @@ impl Engine {
     #[inline(always)]
     fn expect(&mut self, key: Key) {
         let Transfer {
-            conn: conn_key,
-            msg,
-            lent,
-            ..
+            conn, msg, lent, ..
         } = self.recvs[key].transfer;
-        let conn = &mut self.conns[conn_key];
+        let conn = &mut self.conns[conn];
         if conn.failure.is_some() {
             // An earlier buffer of this group was too small for its message.
             return self.finish_recv(key, Outcome::Failed);
@@ -125,24 +122,8 @@ impl Engine {
             && lent.buffer.location() == Location::Host
             && (capacity == conn.rx.eager_capacity
                 || self.eager_max.is_some_and(|max| capacity <= max));
-        if expects_eager || conn.peer_close.is_some() {
-            return;
-        }
-        if self.caps.costly_packets && conn.sender_has_plenty() {
-            conn.rx.gathering = true;
-        } else if conn.rx.gathering {
-            self.advertise_all(conn_key);
-        } else {
+        if !expects_eager && conn.peer_close.is_none() {
             self.advertise(key);
-        }
-    }
-
-    /// Sends every advert that was held back.
-    fn advertise_all(&mut self, key: Key) {
-        let rx = &mut self.conns[key].rx;
-        rx.gathering = false;
-        for index in 0..rx.expecting.len() {
-            self.advertise(self.conns[key].rx.expecting[index].1);
         }
     }
 
@@ -225,7 +206,9 @@ impl Engine {
     pub(super) fn on_want(&mut self, key: Key, want: Want) {
         let conn = &mut self.conns[key];
         conn.overruled = conn.overruled.max(want.hushes);
-        self.advertise_all(key);
+        for index in 0..conn.rx.expecting.len() {
+            self.advertise(self.conns[key].rx.expecting[index].1);
+        }
     }
 
     /// Takes an eager message. Returns whether it has no buffer yet, and must be stashed.
@@ -258,15 +241,10 @@ impl Engine {
     #[inline(always)]
     fn arrive(&mut self, key: Key, path: Path) {
         let recv = &mut self.recvs[key];
-        let conn_key = recv.transfer.conn;
-        let conn = &mut self.conns[conn_key];
+        let rx = &mut self.conns[recv.transfer.conn].rx;
         recv.transfer.path = path;
-        take(&mut conn.rx.expecting, recv.transfer.msg);
-        conn.rx.exposed -= u32::from(recv.advertised != Advertised::No);
-        conn.rx.written = recv.size;
-        if conn.rx.gathering && !conn.is_ending() && !conn.sender_has_plenty() {
-            self.advertise_all(conn_key);
-        }
+        take(&mut rx.expecting, recv.transfer.msg);
+        rx.exposed -= u32::from(recv.advertised != Advertised::No);
     }
 
     /// Goes on from [`Recv::copy_in`], to the end of the receive or a move into GPU memory.

@@ -1,14 +1,11 @@
-//! Where packets are costly, messages and adverts wait to share them, but never for long.
+//! Where packets are costly, small messages wait to share them, but never for long.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
 use fabtrace_sim::Profile;
 
 use crate::rig::{End, Lent, Rig, Ticket};
-
-const MIB: usize = 1 << 20;
 
 /// A connection of a rank that also receives from its peer as NCCL's LL protocols do.
 struct Chat {
@@ -97,57 +94,4 @@ fn a_tick_ends_the_wait_of_a_host_that_stopped_polling() {
     assert_eq!(chat.rig.world.packets_sent(), before);
     chat.rig.pass(Duration::from_millis(25));
     assert_eq!(chat.rig.world.packets_sent(), before + 1);
-}
-
-/// How many packets 64 messages of `len` bytes take, with `window` receives open.
-fn packets_of_a_stream(profile: Profile, len: usize, window: usize) -> u64 {
-    let rig = &mut Rig::new(profile, 1);
-    let (sender, receiver) = rig.pair(1);
-    let source = rig.lend(sender, len, Location::Host);
-    let target = rig.lend(receiver, len, Location::Host);
-    let (before, mut open) = (rig.world.packets_sent(), VecDeque::new());
-    for left in (1..=64).rev() {
-        while open.len() < window.min(left) {
-            let recv = rig.try_recv(receiver, &[target.post(len, 0)], false);
-            open.push_back(recv.unwrap().unwrap());
-        }
-        let send = rig.try_send(sender, source.post(len, 0)).unwrap().unwrap();
-        assert_eq!(spin(rig, send), len);
-        assert_eq!(spin(rig, open.pop_front().unwrap()), len);
-    }
-    rig.world.packets_sent() - before
-}
-
-#[test]
-fn adverts_gather_only_on_tcp_and_while_the_sender_has_plenty() {
-    let gathered = packets_of_a_stream(Profile::TCP, MIB / 2, 8);
-    assert!(gathered <= 20, "{gathered} packets");
-    for (profile, len, window) in [
-        (Profile::EFA, MIB / 2, 8),
-        (Profile::TCP, MIB / 8, 8),
-        (Profile::TCP, MIB / 2, 4),
-    ] {
-        let packets = packets_of_a_stream(profile, len, window);
-        assert!(packets >= 50, "{packets} packets for {len}, {window}");
-    }
-}
-
-#[test]
-fn a_gathered_advert_never_waits_for_another_tag() {
-    let rig = &mut Rig::new(Profile::TCP, 1);
-    let (sender, receiver) = rig.pair(1);
-    rig.exchange((sender, receiver), MIB);
-    let source = rig.lend(sender, MIB, Location::Host);
-    let target = rig.lend(receiver, MIB, Location::Host);
-    let tags = [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1];
-    let recvs = tags.map(|tag| rig.try_recv(receiver, &[target.post(MIB, tag)], false));
-    // The later tag goes first, while the sender has plenty of adverts for the other.
-    let recvs = tags
-        .into_iter()
-        .zip(recvs.map(|recv| recv.unwrap().unwrap()));
-    let (first, second): (Vec<_>, Vec<_>) = recvs.partition(|&(tag, _)| tag == 1);
-    for (tag, recv) in first.into_iter().chain(second) {
-        let send = rig.try_send(sender, source.post(MIB, tag)).unwrap();
-        assert_eq!((spin(rig, send.unwrap()), spin(rig, recv)), (MIB, MIB));
-    }
 }
