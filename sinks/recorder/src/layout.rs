@@ -3,7 +3,7 @@
 use fabtrace_sink::event::WaitFor;
 use fabtrace_sink::{Event, Kind};
 
-use crate::shared::ring::CHUNK_STATE;
+use crate::shared::ring::{CHUNK_STATE, LINE_WORDS};
 use crate::shared::table::Region;
 use crate::{MAX_RAILS, Part};
 
@@ -75,8 +75,6 @@ pub(crate) mod total {
 pub(crate) const SETTINGS_WORDS: usize = 1023;
 /// No table has more cells.
 pub(crate) const MAX_CELLS: usize = 1 << 20;
-/// Cells are whole cache lines, so that no two writers share one.
-pub(crate) const LINE_WORDS: usize = 8;
 
 /// The tables, in the order of the directory and of the file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

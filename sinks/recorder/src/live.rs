@@ -7,12 +7,12 @@ use fabtrace_sink::Event;
 use fabtrace_sink::event::{Direction, Fault, OpStart, Outcome};
 
 use crate::layout::{
-    LINE_WORDS, MAX_CELLS, Progress, RawRecord, TableId, choice, connection, counter, header, row,
-    total,
+    MAX_CELLS, Progress, RawRecord, TableId, choice, connection, counter, header, row, total,
 };
 use crate::records::RecordsBuilder;
 use crate::shared::cell::{self, Cell, Found};
 use crate::shared::ring;
+use crate::shared::ring::LINE_WORDS;
 use crate::shared::table::Region;
 use crate::{
     Communicator, Connection, Counters, Depth, Gap, Liveness, LoadError, Loss, Moment, Part,

@@ -17,7 +17,8 @@ const LAST_NS: usize = 2;
 const USED: usize = 3;
 pub(crate) const CHUNK_STATE: usize = 4;
 
-const LINE_WORDS: usize = 8;
+/// Cells are whole cache lines, so that no two writers share one.
+pub(crate) const LINE_WORDS: usize = 8;
 
 /// The ring as its writers share it.
 #[derive(Clone, Copy)]
