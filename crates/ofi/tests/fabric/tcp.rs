@@ -176,6 +176,10 @@ fn with_the_required_variables_sends_that_are_done_need_no_more_polling() {
         let supplied = fabtrace_ofi::required_env(&settings()).unwrap();
         if !rank.argument::<bool>() {
             let (name, value) = &supplied[0];
+            // libfabric 1.17's provider is `net`, which is given only the first.
+            let for_tcp = [("FI_TCP_MAX_RX_SIZE", "256".into())];
+            let others = &for_tcp[..usize::from(name.starts_with("FI_TCP_"))];
+            assert_eq!(supplied[1..], *others);
             return assert!(name.ends_with("_STAGING_SBUF_SIZE") && value == "0");
         }
         assert_eq!(supplied, []);
