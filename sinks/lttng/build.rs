@@ -64,7 +64,10 @@ fn events() -> Result<String, fmt::Error> {
                 FieldType::Choice(names) => {
                     write!(out, " CHOICE({name}, {word}, \"{}\")", names.join("\", \""))
                 }
-                #[allow(unreachable_patterns, reason = "Cargo may turn `runtime` on here too")]
+                #[allow(
+                    unreachable_patterns,
+                    reason = "Cargo may turn `exhaustive` on here too"
+                )]
                 other => panic!("{other:?} has no form in LTTng"),
             }?;
             word += field.ty.words();

@@ -10,7 +10,7 @@ use std::error::Error;
 use std::ffi::c_void;
 use std::sync::Once;
 
-use fabtrace_sink::runtime::file_in_memory;
+use fabtrace_guest::file_in_memory;
 use libloading::os::unix::Library;
 
 use super::profiler::{ncclProfiler_v5, ncclProfiler_v6};

@@ -16,8 +16,8 @@ pub(crate) mod tables;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use fabtrace_guest::fork;
 use fabtrace_sink::event::Fault;
-use fabtrace_sink::runtime::fork;
 use nccl_abi::NcclResult;
 
 use crate::plugin::Error;

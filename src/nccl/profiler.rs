@@ -5,8 +5,8 @@ use std::ffi::{c_char, c_int};
 use std::sync::atomic::AtomicI32;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use fabtrace_guest::lock;
 use fabtrace_profiler::{Profiler, Start, decode};
-use fabtrace_sink::runtime::lock;
 use nccl_abi::profiler::{
     DescriptorV4, DescriptorV5, Handle, ProfilerV4, ProfilerV5, ProfilerV6, StateArgs,
 };

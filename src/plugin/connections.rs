@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fabtrace_fabric::{Buffer, DmaBuf};
-use fabtrace_sink::runtime::lock;
+use fabtrace_guest::lock;
 use fabtrace_transport::Key;
 use fabtrace_transport::wire::{HANDLE_SIZE, Handle};
 

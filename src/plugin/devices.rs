@@ -4,10 +4,11 @@ use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Mutex;
 
+use fabtrace_dispatch::{Context, Emitter};
 use fabtrace_fabric::{Device, Error as FabricError, Network};
+use fabtrace_guest::lock;
 use fabtrace_settings::{Loaded, Settings};
 use fabtrace_sink::event::Rail;
-use fabtrace_sink::runtime::{Context, Emitter, lock};
 use fabtrace_transport::{Config, Engine, Identity};
 use rustix::rand::{GetRandomFlags, getrandom};
 

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
-use fabtrace_sink::runtime::{self, fork};
+use fabtrace_guest::fork;
 use rustix::thread::{Pid, gettid};
 
 use super::{lanes, session};
@@ -18,8 +18,8 @@ static EXITING_THREAD: OnceLock<Pid> = OnceLock::new();
 
 /// Starts the thread, which lasts as long as the process. Call it once.
 pub(super) fn start() {
-    let started = runtime::spawn("fabtrace-tick", || {
-        while !runtime::exiting() {
+    let started = fabtrace_guest::spawn("fabtrace-tick", || {
+        while !fabtrace_guest::exiting() {
             thread::sleep(PERIOD);
             // A panic costs the engine that it came from, which the next round drops.
             let _ = catch_unwind(lanes::tick_all);
@@ -48,11 +48,11 @@ extern "C" fn at_exit() {
     if fork::in_child() || EXITING_THREAD.set(gettid()).is_err() {
         return;
     }
-    runtime::begin_exit();
+    fabtrace_guest::begin_exit();
     // `exit` may have been called from a signal handler, on a thread that holds one of our locks.
     // So another thread does the work, and this one waits for only so long.
     let (done, wait) = std::sync::mpsc::channel::<()>();
-    let winding_down = runtime::spawn("fabtrace-exit", move || {
+    let winding_down = fabtrace_guest::spawn("fabtrace-exit", move || {
         let _ = catch_unwind(lanes::exit);
         let _ = catch_unwind(session::exit);
         drop(done);

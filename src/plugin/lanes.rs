@@ -12,7 +12,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use fabtrace_sink::runtime::lock;
+use fabtrace_guest::lock;
 use fabtrace_transport::Engine;
 use rustix::thread::{Pid, gettid};
 

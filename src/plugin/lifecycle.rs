@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
 
-use fabtrace_sink::runtime::lock;
+use fabtrace_guest::lock;
 use fabtrace_transport::Key;
 use nccl_abi::ProfilerCallback;
 

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use fabtrace_fabric::{Lifelines, Line, LineEvent, Loss};
-use fabtrace_sink::runtime::fork::Private;
+use fabtrace_guest::fork::Private;
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 

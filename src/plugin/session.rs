@@ -4,8 +4,9 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use fabtrace_control::Server;
+use fabtrace_dispatch::Context;
+use fabtrace_guest::{fork, lock};
 use fabtrace_settings::Loaded;
-use fabtrace_sink::runtime::{self, Context, fork, lock};
 use nccl_abi::Logger;
 
 use super::sinks::Sinks;
@@ -99,7 +100,7 @@ fn ticks() -> Vec<Arc<dyn Tick>> {
 }
 
 pub(super) fn tick() {
-    if !runtime::exiting() {
+    if !fabtrace_guest::exiting() {
         ticks().iter().for_each(|tick| tick.tick());
     }
 }

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fabtrace_control::Switchboard;
+use fabtrace_dispatch::{Context, Output, StartError};
+use fabtrace_guest::lock;
 use fabtrace_settings::did_you_mean;
-use fabtrace_sink::runtime::{self, Context, Output, StartError, lock};
 
 /// How long a sink gets to write out what it has.
 const STOP_LIMIT: Duration = Duration::from_secs(3);
@@ -136,7 +137,7 @@ impl Switchboard for Sinks {
             .iter()
             .any(|(attached, _)| *attached == name);
         match (is_on, on) {
-            _ if runtime::exiting() => return Err("the process is exiting".to_owned()),
+            _ if fabtrace_guest::exiting() => return Err("the process is exiting".to_owned()),
             (false, true) => {
                 self.switch_on(&name).map_err(|error| error.to_string())?;
                 super::housekeeping::run_at_exit();

@@ -72,7 +72,7 @@ pub struct RawRecord {
 
 impl RawRecord {
     /// The C form of `record`.
-    #[cfg(feature = "runtime")]
+    #[cfg(feature = "exhaustive")]
     pub fn new(record: &Record) -> Self {
         let mut words = [0; FIELD_WORDS];
         record.event.encode(&mut words);

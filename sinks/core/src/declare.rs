@@ -1,6 +1,6 @@
 //! The macros that derive every form of an event from its one declaration.
 //!
-//! Outside the `runtime` feature the types are non-exhaustive, so that a user's sink keeps
+//! Outside the `exhaustive` feature the types are non-exhaustive, so that a user's sink keeps
 //! compiling when events and fields are added. Inside it, the compiler lists the built-in sinks
 //! that must decide about a new event.
 
@@ -10,7 +10,7 @@ macro_rules! choices {
         $name:ident { $($(#[doc = $variant_doc:literal])+ $variant:ident = $text:literal,)+ }
     )+) => {
     /// Every set of named values.
-    #[cfg(feature = "runtime")]
+    #[cfg(feature = "exhaustive")]
     #[doc(hidden)]
     pub const CHOICES: &[$crate::ChoiceInfo] = &[$($crate::ChoiceInfo {
         name: stringify!($name),
@@ -25,7 +25,7 @@ macro_rules! choices {
     $(
         $(#[doc = $doc])+
         #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+        #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
         pub enum $name {
             /// Not known, or added by a later release.
             #[default]
@@ -87,7 +87,7 @@ macro_rules! events {
         $(
             $(#[doc = $doc])+
             #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-            #[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+            #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
             pub struct $name {
                 $(#[doc = $field_doc] pub $field: $ty,)+
             }
@@ -99,22 +99,21 @@ macro_rules! events {
                 }
             }
 
-            #[cfg(feature = "runtime")]
-            impl $crate::runtime::Typed for $name {
+            impl $crate::Typed for $name {
                 const KIND: Kind = Kind::$name;
             }
         )+
 
         /// Any event.
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-        #[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+        #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
         pub enum Event {
             $($(#[doc = $doc])+ $name($name),)+
         }
 
         /// Which event a record holds. Its number never changes.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+        #[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
         pub enum Kind {
             $($(#[doc = $doc])+ $name = $number,)+
         }
@@ -169,15 +168,6 @@ macro_rules! events {
             pub const fn kind(&self) -> Kind {
                 match self {
                     $(Self::$name(_) => Kind::$name,)+
-                }
-            }
-
-            /// Emits an event whose kind is known only at run time.
-            #[cfg(feature = "runtime")]
-            #[doc(hidden)]
-            pub fn emit(self, emitter: &mut $crate::runtime::Emitter) {
-                match self {
-                    $(Self::$name(event) => emitter.emit(|| event),)+
                 }
             }
 

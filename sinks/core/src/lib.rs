@@ -5,7 +5,7 @@
 //! [`export_sink!`] makes a library of it that `FABTRACE_SINKS` can name.
 //!
 //! Later releases add events, fields and named values, so matches and patterns need a `_` or `..`.
-//! Hidden items and the `runtime` feature belong to the plugin, and may change in any release.
+//! Hidden items and the `exhaustive` feature belong to the plugin, and may change in any release.
 
 #[doc(hidden)]
 pub mod abi;
@@ -14,9 +14,6 @@ pub mod event;
 mod field;
 mod interest;
 mod record;
-#[cfg(feature = "runtime")]
-#[doc(hidden)]
-pub mod runtime;
 mod schema;
 mod values;
 
@@ -24,6 +21,8 @@ pub use event::{Event, Kind};
 pub use field::Text;
 pub use interest::Interest;
 pub use record::{Record, Sink};
-#[cfg(feature = "runtime")]
+#[cfg(feature = "exhaustive")]
 pub use schema::ChoiceInfo;
+#[doc(hidden)]
+pub use schema::Typed;
 pub use schema::{FieldInfo, FieldType, KindInfo, Value};

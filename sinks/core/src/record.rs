@@ -4,7 +4,7 @@ use crate::{Event, Interest};
 
 /// An event, with when and where it happened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub struct Record {
     /// Nanoseconds since 1970, on a clock that was set when the plugin loaded and never steps.
     pub time_ns: u64,

@@ -1,5 +1,14 @@
 //! Descriptions of events, for sinks and generators that treat them all alike.
 
+use crate::{Event, Kind};
+
+/// The struct of one event.
+#[doc(hidden)]
+pub trait Typed: Into<Event> {
+    /// Its kind.
+    const KIND: Kind;
+}
+
 /// What an event is called, what it means and which fields it has.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -25,7 +34,7 @@ pub struct FieldInfo {
 }
 
 /// A set of named values.
-#[cfg(feature = "runtime")]
+#[cfg(feature = "exhaustive")]
 #[doc(hidden)]
 #[derive(Debug)]
 pub struct ChoiceInfo {
@@ -41,7 +50,7 @@ pub struct ChoiceInfo {
 
 /// What a field holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub enum FieldType {
     /// An unsigned number.
     Unsigned,
@@ -68,7 +77,7 @@ impl FieldType {
 
 /// The value of a field.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "runtime"), non_exhaustive)]
+#[cfg_attr(not(feature = "exhaustive"), non_exhaustive)]
 pub enum Value<'a> {
     /// An unsigned number.
     Unsigned(u64),

@@ -6,7 +6,6 @@ use std::sync::Mutex;
 
 use fabtrace_sink::abi::{FIELD_WORDS, Failure, RawRecord, Table};
 use fabtrace_sink::event::SendStart;
-use fabtrace_sink::runtime::lock;
 use fabtrace_sink::{Event, Interest, Kind, Record, Sink};
 
 static SEEN: Mutex<Vec<Record>> = Mutex::new(Vec::new());
@@ -27,7 +26,7 @@ impl Sink for Probe {
 
     fn record(&mut self, record: &Record) {
         assert!(record.event.kind() == Kind::SendStart, "not a send");
-        lock(&SEEN).push(*record);
+        SEEN.lock().unwrap().push(*record);
     }
 }
 
@@ -37,7 +36,7 @@ impl Drop for Probe {
     }
 }
 
-fabtrace_sink::export_sink!(Probe::new(lock(&SETTING).parse()?));
+fabtrace_sink::export_sink!(Probe::new(SETTING.lock().unwrap().parse()?));
 
 unsafe extern "C" {
     #[link_name = "fabtrace_sink"]
@@ -59,7 +58,7 @@ fn text(failure: Failure) -> Option<&'static str> {
 }
 
 fn open(setting: &'static str) -> Result<*mut c_void, &'static str> {
-    *lock(&SETTING) = setting;
+    *SETTING.lock().unwrap() = setting;
     let mut state = ptr::null_mut();
     // SAFETY: the call is as the header describes it.
     text(unsafe { TABLE.open.unwrap()(&mut state) }).map_or(Ok(state), Err)
@@ -84,7 +83,7 @@ fn a_rust_sink_passes_over_what_is_new_and_keeps_its_panics() {
             source: 3,
             event: Event::SendStart(send),
         },
-    ] = lock(&SEEN)[..]
+    ] = SEEN.lock().unwrap()[..]
     else {
         panic!("not the one send");
     };

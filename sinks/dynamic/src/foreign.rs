@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
+use fabtrace_dispatch::StartError;
 use fabtrace_sink::abi::{Failure, Open, RawRecord, Table};
-use fabtrace_sink::runtime::StartError;
 use fabtrace_sink::{Interest, Kind, Record, Sink};
 
 pub(crate) struct Foreign {

@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use fabtrace_sink::runtime::{Background, Context, Output, StartError, spawn};
+use fabtrace_dispatch::{Background, Context, Output, StartError};
+use fabtrace_guest::spawn;
 
 use crate::foreign::Foreign;
 

@@ -6,8 +6,8 @@ use std::io::Read;
 use std::mem::offset_of;
 use std::path::{Path, PathBuf};
 
+use fabtrace_dispatch::StartError;
 use fabtrace_sink::abi::{Table, VERSION};
-use fabtrace_sink::runtime::StartError;
 use libc::Elf64_Ehdr;
 use libloading::os::unix::Library;
 

@@ -4,8 +4,8 @@ use std::fmt::Write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use fabtrace_dispatch::Emitter;
 use fabtrace_sink::event::{SendStart, Stall};
-use fabtrace_sink::runtime::Emitter;
 use fabtrace_sink::{Event, FieldType, Kind, Value};
 use fabtrace_testkit::{Warnings, c_library, context, repository, sample, soon};
 use tempfile::TempDir;
@@ -33,7 +33,7 @@ impl Probe {
         context.hub.attach("probe", output);
         let mut emitter = Emitter::new(&context.hub);
         emitter.set_time(77);
-        events.into_iter().for_each(|e| e.emit(&mut emitter));
+        events.into_iter().for_each(|e| emitter.emit_any(e));
         context.hub.detach("probe", soon());
         fs::read_to_string(self.dir.path().join("out")).unwrap()
     }

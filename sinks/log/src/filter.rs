@@ -1,7 +1,7 @@
 //! Turns `FABTRACE_LOG_FILTER` into a set of events, so that the others are never queued.
 
-use fabtrace_sink::runtime::StartError;
-use fabtrace_sink::runtime::settings::did_you_mean;
+use fabtrace_dispatch::StartError;
+use fabtrace_settings::did_you_mean;
 use fabtrace_sink::{Interest, Kind};
 use tracing::Subscriber;
 use tracing_subscriber::prelude::*;

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, UNIX_EPOCH};
 
+use fabtrace_guest::lock;
+use fabtrace_settings::LogFormat;
 use fabtrace_sink::Record;
-use fabtrace_sink::runtime::lock;
-use fabtrace_sink::runtime::settings::LogFormat;
 use tracing::{Dispatch, Event, Subscriber};
 use tracing_subscriber::Layer;
 use tracing_subscriber::filter::LevelFilter;

@@ -10,8 +10,8 @@ mod text;
 
 use std::sync::Arc;
 
-use fabtrace_sink::runtime::settings::LogFormat;
-use fabtrace_sink::runtime::{Background, Context, Output, StartError};
+use fabtrace_dispatch::{Background, Context, Output, StartError};
+use fabtrace_settings::LogFormat;
 
 use crate::file::LogFile;
 use crate::format::Lines;

@@ -1,7 +1,7 @@
 //! A disk that fills and is freed. The limit on file size is the process's, so this test is alone.
 
+use fabtrace_dispatch::Emitter;
 use fabtrace_sink::event::SendStart;
-use fabtrace_sink::runtime::Emitter;
 use fabtrace_testkit::{Warnings, context, soon};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use fabtrace_dispatch::{Context, Emitter, StartError};
 use fabtrace_sink::event::{CommClose, Error, Outcome, Path, SendComplete, SendStart};
-use fabtrace_sink::runtime::{Context, Emitter, StartError};
 use fabtrace_sink::{Kind, Value};
 use fabtrace_testkit::{Warnings, context, sample, soon};
 use serde_json::json;
@@ -86,7 +86,7 @@ fn every_event_is_a_json_object_with_typed_fields() {
     let mut log = Log::new("json", "trace");
     log.start();
     for &kind in Kind::ALL {
-        sample(kind).emit(&mut log.emitter);
+        log.emitter.emit_any(sample(kind));
     }
     let text = log.stop("jsonl");
     let lines = text.lines().map(|line| serde_json::from_str(line).unwrap());

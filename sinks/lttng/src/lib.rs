@@ -9,7 +9,8 @@ mod provider;
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, Weak};
 
-use fabtrace_sink::runtime::{Context, Output, StartError, Tap, fork, lock};
+use fabtrace_dispatch::{Context, Output, StartError, Tap};
+use fabtrace_guest::{fork, lock};
 use fabtrace_sink::{Event, Interest};
 
 use crate::identity::{Change, Identity};

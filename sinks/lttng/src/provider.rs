@@ -5,7 +5,8 @@ use std::ffi::c_void;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
-use fabtrace_sink::runtime::{StartError, file_in_memory, fork, lock};
+use fabtrace_dispatch::StartError;
+use fabtrace_guest::{file_in_memory, fork, lock};
 use fabtrace_sink::{Event, Kind};
 use libloading::os::unix::Library;
 

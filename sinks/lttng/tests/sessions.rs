@@ -10,8 +10,8 @@ use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
+use fabtrace_dispatch::{Context, Emitter};
 use fabtrace_sink::event::{ConnClose, ConnOpen, Outcome, SendComplete, SendStart};
-use fabtrace_sink::runtime::{Context, Emitter};
 use fabtrace_sink::{Kind, Value};
 use fabtrace_testkit::lttng::{Daemon, Traced};
 use fabtrace_testkit::{context, own_process, run, sample, soon};
@@ -82,7 +82,7 @@ fn every_event_is_a_tracepoint_with_typed_fields_that_filters_can_use() {
         emitter.set_time(77);
         Kind::ALL
             .iter()
-            .for_each(|&kind| sample(kind).emit(&mut emitter));
+            .for_each(|&kind| emitter.emit_any(sample(kind)));
         let sends = || {
             for (msg, bytes, outcome) in [
                 (1, 9, Outcome::Ok),

@@ -14,9 +14,10 @@ use std::sync::{Arc, Mutex, TryLockError, Weak};
 use std::time::Instant;
 use std::{env, thread};
 
+use fabtrace_dispatch::{Context, Output, StartError, Tap};
+use fabtrace_guest::lock;
+use fabtrace_settings::NvtxDimension;
 use fabtrace_sink::event::SpanKind;
-use fabtrace_sink::runtime::settings::NvtxDimension;
-use fabtrace_sink::runtime::{Context, Output, StartError, Tap, lock};
 use fabtrace_sink::{Event, Interest};
 
 use crate::connections::Connections;

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use fabtrace_guest::lock;
+use fabtrace_settings::NvtxDimension;
 use fabtrace_sink::event::{ConnOpen, Direction};
-use fabtrace_sink::runtime::lock;
-use fabtrace_sink::runtime::settings::NvtxDimension;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::domain::{Domain, Range};

@@ -1,8 +1,8 @@
 //! Both views, as a profiler sees them.
 
+use fabtrace_dispatch::{Emitter, Hub, StartError};
 use fabtrace_sink::Event;
 use fabtrace_sink::event::*;
-use fabtrace_sink::runtime::{Emitter, Hub, StartError};
 use fabtrace_testkit::nvtx::Recorder;
 use fabtrace_testkit::{context, own_process, run, soon};
 
@@ -24,7 +24,7 @@ fn record(view: &str, job: impl FnOnce(&Hub, &mut dyn FnMut(&[Event]))) -> Optio
     hub.attach("nvtx", fabtrace_nvtx::start(&context).unwrap());
     let mut emitter = Emitter::new(hub);
     job(hub, &mut |events| {
-        events.iter().for_each(|event| event.emit(&mut emitter))
+        events.iter().for_each(|&event| emitter.emit_any(event))
     });
     hub.detach("nvtx", soon());
     // As at exit, the emitter is never dropped.

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use fabtrace_dispatch::{Context, StartError, clock};
 use fabtrace_sink::event::{Dropped, Process};
-use fabtrace_sink::runtime::{Context, StartError, clock};
 use fabtrace_sink::{Event, Record, Sink};
 use fabtrace_timeline::Destination;
 

@@ -8,8 +8,8 @@ mod trace;
 
 use std::sync::Arc;
 
-use fabtrace_sink::runtime::settings::PerfettoBackend;
-use fabtrace_sink::runtime::{Background, Context, Output, StartError};
+use fabtrace_dispatch::{Background, Context, Output, StartError};
+use fabtrace_settings::PerfettoBackend;
 use fabtrace_sink::{Record, Sink};
 
 pub use file::FileSink;

@@ -7,8 +7,9 @@ use std::path::Path;
 use std::sync::{LazyLock, Mutex};
 use std::{env, mem};
 
+use fabtrace_dispatch::clock;
+use fabtrace_guest::lock;
 use fabtrace_sink::event::Process;
-use fabtrace_sink::runtime::{clock, lock};
 use fabtrace_sink::{Record, Sink};
 use fabtrace_timeline::Destination;
 use perfetto_sdk::data_source::{

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use fabtrace_dispatch::{Context, Emitter, StartError};
 use fabtrace_sink::event::PollGap;
-use fabtrace_sink::runtime::{Context, Emitter, StartError};
 use fabtrace_sink::{Event, Kind, Record, Sink};
 use fabtrace_testkit::{Warnings, context, sample, soon};
 use fabtrace_timeline::{ReadError, Reader, read};

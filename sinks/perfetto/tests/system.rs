@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use fabtrace_dispatch::Emitter;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::PollGap;
-use fabtrace_sink::runtime::Emitter;
 use fabtrace_testkit::{context, own_process, run, soon};
 use fabtrace_timeline::Reader;
 use perfetto_sdk::producer::{Backends, Producer, ProducerInitArgsBuilder};

@@ -6,8 +6,9 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use fabtrace_dispatch::clock;
+use fabtrace_guest::lock;
 use fabtrace_sink::event::Rail;
-use fabtrace_sink::runtime::{clock, lock};
 
 use crate::label::{MAX_RAILS, RailId};
 use crate::table::{CELLS, Kind, Metric};

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use fabtrace_sink::runtime::fork::Private;
+use fabtrace_guest::fork::Private;
 
 /// A file that is replaced whole, and removed when this is dropped.
 #[derive(Debug)]

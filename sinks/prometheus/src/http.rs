@@ -7,8 +7,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
-use fabtrace_sink::runtime::StartError;
-use fabtrace_sink::runtime::fork::Private;
+use fabtrace_dispatch::StartError;
+use fabtrace_guest::fork::Private;
 use rustix::event::{PollFd, PollFlags};
 
 /// How many ports are tried.

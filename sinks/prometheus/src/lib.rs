@@ -23,9 +23,10 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Instant;
 
+use fabtrace_dispatch::{Context, Output, StartError, Tap};
+use fabtrace_guest::fork::Private;
+use fabtrace_guest::{lock, spawn};
 use fabtrace_sink::Interest;
-use fabtrace_sink::runtime::fork::Private;
-use fabtrace_sink::runtime::{Context, Output, StartError, Tap, lock, spawn};
 use rustix::event::{EventfdFlags, eventfd};
 
 use counts::Registry;

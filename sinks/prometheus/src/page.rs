@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use fabtrace_sink::runtime::Hub;
+use fabtrace_dispatch::Hub;
 use metrics::{Key, Label};
 use metrics_exporter_prometheus::LabelSet;
 use metrics_exporter_prometheus::formatting::{

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use fabtrace_dispatch::{Context, StartError};
 use fabtrace_sink::event::Process;
-use fabtrace_sink::runtime::{Context, StartError};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::counts::{Registry, Shard};

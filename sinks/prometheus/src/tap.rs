@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use fabtrace_dispatch::Tap;
 use fabtrace_sink::event::{Direction, Memory, Outcome, Path, WaitFor};
-use fabtrace_sink::runtime::Tap;
 use fabtrace_sink::{Event, Interest, Kind};
 use rustc_hash::{FxHashMap, FxHashSet};
 

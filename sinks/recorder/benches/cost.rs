@@ -4,9 +4,9 @@ use std::hint::black_box;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use fabtrace_dispatch::{Context, Emitter, clock};
+use fabtrace_settings::Loaded;
 use fabtrace_sink::event::*;
-use fabtrace_sink::runtime::settings::Loaded;
-use fabtrace_sink::runtime::{Context, Emitter, clock};
 use rustix::time::{ClockId, clock_gettime};
 
 const CONNECTIONS: u64 = 16;

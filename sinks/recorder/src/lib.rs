@@ -1,31 +1,119 @@
-//! Keeps the latest events and all open work in shared memory, and reads them back.
+//! The flight recorder: keeps the latest events and all open work in a live file.
 //!
-//! [`start`] gives the sink, which writes a *live file* in the run folder from the threads that
-//! emit events. Any process may read that file at any instant, also after its writer was killed,
-//! as a [`Recording`]. A *dump* is a recording saved compactly.
+//! The threads that emit events write the file themselves. The sink has two more. One only beats.
+//! The other does all the I/O, so that a stuck file server cannot make a healthy process look
+//! frozen.
 
-mod dump;
-mod file;
-mod host;
-mod layout;
-mod live;
-mod liveness;
-mod recording;
-mod records;
-mod shared;
-mod sink;
-mod write;
+#![forbid(unsafe_code)]
 
-use std::time::Duration;
+mod copier;
 
-use file::{Depth, MAX_FILE_BYTES};
-pub use file::{LoadError, files_in};
-pub use host::{Copied, Dump, snapshot, survey};
-pub use recording::*;
-pub use records::Records;
-pub use sink::start;
+use std::sync::{Arc, mpsc};
+use std::thread::Thread;
+use std::time::Instant;
 
-/// How often a running process shows that it runs.
-pub const HEARTBEAT: Duration = Duration::from_millis(100);
-/// The extension of live files and dumps.
-pub const EXTENSION: &str = "ftrec";
+use fabtrace_dispatch::{Context, Output, StartError, Tap, clock};
+use fabtrace_guest::spawn;
+use fabtrace_records::{HEARTBEAT, LiveFile, Store, Writer, leftovers};
+use fabtrace_rundir::RunDir;
+use fabtrace_sink::{Event, Interest};
+
+use self::copier::{Command, Copier};
+
+struct Recorder {
+    store: Arc<Store>,
+    commands: mpsc::Sender<Command>,
+    copier: Thread,
+}
+
+/// Starts the sink.
+pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
+    let dir = RunDir::create(&fabtrace_rundir::locate(&context.settings))
+        .map_err(|error| StartError::new(error, "set FABTRACE_RUN_DIR to a folder of your own"))?;
+    leftovers::prune(&dir);
+    let file = create_file(context, &dir)?;
+    let store = Arc::clone(file.store());
+
+    let (beating, ended) = mpsc::channel::<()>();
+    let heart = Arc::clone(&store);
+    let beat = move || {
+        while ended.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
+            heart.beat(clock::now_ns(), clock::wall_ns());
+        }
+    };
+    spawn("fabtrace-beat", beat).map_err(StartError::no_thread)?;
+
+    let (commands, inbox) = mpsc::channel();
+    let copier = Copier::new(context, dir, file);
+    let copy = move || {
+        copier.run(&inbox);
+        drop(beating);
+    };
+    let copier = spawn("fabtrace-record", copy).map_err(StartError::no_thread)?;
+    let copier = copier.thread().clone();
+    store.wake_on_trouble(copier.clone());
+    Ok(Arc::new(Recorder {
+        store,
+        commands,
+        copier,
+    }))
+}
+
+fn create_file(context: &Context, dir: &RunDir) -> Result<LiveFile, StartError> {
+    let (stem, size) = (context.file_stem(), context.settings.recorder_size);
+    let settings: Vec<_> = (context.effective.iter())
+        .map(|setting| (setting.name.as_str(), setting.value.as_str()))
+        .collect();
+    let now = (clock::now_ns(), clock::wall_ns());
+    LiveFile::create(dir, &stem, size, context.process, &settings, now).map_err(|error| {
+        let dir = dir.path().display();
+        StartError::new(
+            format!("cannot make a file of {size} bytes in {dir}: {error}"),
+            "make room there, or set FABTRACE_RUN_DIR or a smaller FABTRACE_RECORDER_SIZE",
+        )
+    })
+}
+
+impl Recorder {
+    fn ask(&self, command: fn(mpsc::Sender<()>) -> Command, deadline: Instant) {
+        let (done, wait) = mpsc::channel();
+        if self.commands.send(command(done)).is_ok() {
+            self.copier.unpark();
+            // A copy that is stuck is left behind.
+            let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+}
+
+impl Output for Recorder {
+    fn interest(&self) -> Interest {
+        Writer::INTEREST
+    }
+
+    fn tap(&self, source: u32) -> Box<dyn Tap> {
+        Box::new(RecorderTap(Writer::new(&self.store, source)))
+    }
+
+    fn flush(&self, deadline: Instant) {
+        self.ask(Command::Flush, deadline);
+    }
+
+    fn stop(&self, deadline: Instant) {
+        if fabtrace_guest::exiting() {
+            self.store.mark_exited();
+        }
+        self.ask(Command::Stop, deadline);
+    }
+
+    fn dropped(&self) -> u64 {
+        self.store.dropped()
+    }
+}
+
+struct RecorderTap(Writer);
+
+impl Tap for RecorderTap {
+    fn event(&mut self, time_ns: u64, event: &Event) {
+        self.0.event(time_ns, event);
+    }
+}

@@ -3,8 +3,8 @@
 use std::sync::{Arc, mpsc};
 use std::thread;
 
+use fabtrace_dispatch::{Background, Emitter, clock};
 use fabtrace_sink::event::*;
-use fabtrace_sink::runtime::{Background, Emitter, clock};
 use fabtrace_sink::{Record, Sink};
 
 use crate::{Rank, promtool_accepts};
@@ -255,7 +255,7 @@ fn the_worst_case_stays_within_2000_series_and_passes_promtool() {
         (0..40).for_each(|power| rank.emit(3, collective(func, 1 << power, 1000)));
     }
     for number in 0..100 {
-        let sink = fabtrace_sink::runtime::Collector::default();
+        let sink = fabtrace_dispatch::Collector::default();
         (rank.context.hub).attach(&format!("sink{number}"), Arc::new(sink));
     }
     let series = rank.scrape();

@@ -11,7 +11,8 @@ use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use fabtrace_sink::runtime::{Context, Emitter, Typed};
+use fabtrace_dispatch::{Context, Emitter};
+use fabtrace_sink::Typed;
 use fabtrace_testkit::soon;
 use tempfile::TempDir;
 

@@ -3,7 +3,7 @@
 use std::os::unix::fs::FileExt;
 use std::{env, fs};
 
-use fabtrace_recorder::{Gap, LoadError, Loss, Part, Recording};
+use fabtrace_records::{Gap, LoadError, Loss, Part, Recording};
 use fabtrace_sink::event::Direction;
 use miniz_oxide::deflate::compress_to_vec_zlib;
 use miniz_oxide::inflate::decompress_to_vec_zlib;

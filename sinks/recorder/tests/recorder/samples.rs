@@ -1,6 +1,6 @@
 //! Files that version 1 wrote from [`troubled_rank`]. Every later release must read them alike.
 
-use fabtrace_recorder::{Liveness, Reason};
+use fabtrace_records::{Liveness, Reason};
 use miniz_oxide::inflate::decompress_to_vec_zlib;
 
 use crate::damage::load;

@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::PathBuf;
 
-use fabtrace_recorder::{Recording, files_in};
+use fabtrace_dispatch::{Context, Emitter};
+use fabtrace_records::{Recording, files_in};
 use fabtrace_sink::event::*;
-use fabtrace_sink::runtime::{Context, Emitter};
 use fabtrace_sink::{Event, Record};
 use fabtrace_testkit::{context, soon};
 use support::wait_for;
@@ -215,6 +215,6 @@ impl Drop for Process {
 pub(crate) fn emit(emitter: &mut Emitter, events: impl IntoIterator<Item = Event>) {
     for event in events {
         emitter.advance();
-        event.emit(emitter);
+        emitter.emit_any(event);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 use std::{fs, thread};
 
-use fabtrace_recorder::{Liveness, Reason, Recording};
+use fabtrace_records::{Liveness, Reason, Recording};
 use fabtrace_sink::Event;
 use fabtrace_sink::event::Direction::Send;
 use fabtrace_testkit::{Warnings, soon};

@@ -1,6 +1,6 @@
 //! What the tables and the ring hold after given events.
 
-use fabtrace_recorder::{Counters, Gap, Loss, Part, Recording, Records, Request, Timed};
+use fabtrace_records::{Counters, Gap, Loss, Part, Recording, Records, Request, Timed};
 use fabtrace_sink::event::Direction::{Recv, Send};
 use fabtrace_sink::event::{Fault, Func, Outcome, WaitFor};
 use fabtrace_sink::{Kind, Record};

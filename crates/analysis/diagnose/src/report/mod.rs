@@ -1,0 +1,128 @@
+//! The result of a diagnosis. It reads as text, serializes as JSON, and renders as a page.
+
+mod finding;
+mod html;
+mod notes;
+mod tables;
+mod text;
+
+use fabtrace_records::Liveness;
+use serde::Serialize;
+
+pub use finding::{Culprit, Finding, Kind};
+
+use crate::job::Job;
+use crate::summary::Breakdown;
+use crate::{checks, words};
+
+/// How many other jobs are mentioned.
+const OTHER_JOBS: usize = 4;
+
+/// What was found about one job.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// The answer in a word.
+    pub verdict: Verdict,
+    /// The most important first.
+    pub findings: Vec<Finding>,
+    /// What is missing from the record, and what else limits the verdict.
+    pub notes: Vec<String>,
+    /// Where the time of all ranks went.
+    #[serde(serialize_with = "tables::serialize_time")]
+    time: Breakdown,
+    /// Whether a signal or a crash ended the job.
+    #[serde(skip)]
+    killed: bool,
+    /// Which job this is.
+    #[serde(skip)]
+    subject: String,
+    #[serde(skip)]
+    tables: tables::Tables,
+}
+
+/// The answer in a word.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// Nothing holds the job up.
+    Healthy,
+    /// The findings say what does.
+    Findings,
+    /// Something does and the record does not show what; or it shows no work at all.
+    CannotTell,
+}
+
+impl Report {
+    pub(crate) fn new(job: &Job, findings: Vec<Finding>) -> Self {
+        let mut time = Breakdown::default();
+        job.processes
+            .iter()
+            .for_each(|process| time.add(&process.time));
+        Self {
+            verdict: match findings.first().map(|finding| finding.kind) {
+                Some(Kind::CannotTell) => Verdict::CannotTell,
+                Some(_) => Verdict::Findings,
+                None if notes::shows_work(job) => Verdict::Healthy,
+                None => Verdict::CannotTell,
+            },
+            notes: notes::all(job, findings.is_empty()),
+            findings,
+            time,
+            killed: job.recorded().any(|(_, p)| p.liveness == Liveness::Dead)
+                && job.recorded().all(|(_, process)| process.is_silent()),
+            subject: subject(job),
+            tables: tables::Tables::new(job),
+        }
+    }
+
+    pub(crate) fn mention_other_jobs(&mut self, jobs: &[Job], this: usize) {
+        let mut others = jobs.iter().enumerate().filter(|&(at, _)| at != this);
+        for (at, job) in others.by_ref().take(OTHER_JOBS) {
+            let findings = words::count(checks::run(job).len(), "finding");
+            let (number, subject) = (at + 1, subject(job));
+            let note =
+                format!("The files hold another job (--job {number}), with {findings}: {subject}.");
+            self.notes.push(note);
+        }
+        if let more @ 1.. = others.count() {
+            self.notes
+                .push(format!("They hold {} besides.", words::count(more, "job")));
+        }
+    }
+
+    /// The sentence that stands in for findings when there are none.
+    fn all_clear(&self) -> &'static str {
+        match self.verdict {
+            Verdict::CannotTell => "The record shows no usable traffic and no collectives.",
+            _ if self.killed => {
+                "No rank or rail held this job up until a signal or a crash ended it. The record \
+                 cannot tell what did that: read the launcher's log."
+            }
+            _ => "No rank or rail holds this job up.",
+        }
+    }
+}
+
+impl Verdict {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Healthy => "Healthy",
+            Self::Findings => "Held up",
+            Self::CannotTell => "Cannot tell",
+        }
+    }
+}
+
+/// `job 4711, 8 processes on 2 hosts, as of 2026-01-01 12:00:00 UTC`.
+fn subject(job: &Job) -> String {
+    let mut hosts: Vec<_> = job.recorded().map(|(_, process)| &process.host).collect();
+    let processes = words::count(hosts.len(), "process");
+    hosts.sort_unstable();
+    hosts.dedup();
+    let name = match job[0].job.as_str() {
+        "" | "none" => String::new(),
+        name => format!("job {name}, "),
+    };
+    let (hosts, date) = (words::count(hosts.len(), "host"), words::date(job.end()));
+    format!("{name}{processes} on {hosts}, as of {date}")
+}

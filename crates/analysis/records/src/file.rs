@@ -1,0 +1,170 @@
+//! Loads, saves and generates recordings.
+
+use std::collections::BTreeMap;
+use std::fs::{File, OpenOptions, Permissions};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use fabtrace_sink::event::Process;
+use fabtrace_sink::{Event, Record};
+use rustix::fs::OFlags;
+use tempfile::NamedTempFile;
+
+use crate::dump::{self, DUMP_MAGIC};
+use crate::layout::{LIVE_MAGIC, VERSION, header};
+use crate::shared::cell;
+use crate::shared::mapping::Mapping;
+use crate::write::{Store, Writer};
+use crate::{EXTENSION, Liveness, Recording, live, liveness};
+
+/// No larger file is read, and no dump that unpacks to more.
+pub(crate) const MAX_FILE_BYTES: u64 = 1 << 30;
+const GENERATED_BYTES: usize = 8 << 20;
+/// The extension of a file that is still being made.
+pub(crate) const UNFINISHED: &str = "ftrec-part";
+
+/// Why a file gave no recording at all.
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    /// It could not be read.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// It is something else.
+    #[error("it is not a fabtrace recorder file")]
+    Foreign,
+    /// It has this version of the format.
+    #[error(
+        "it has format version {0}, and this release reads up to {VERSION}; use a later fabtrace"
+    )]
+    Newer(u64),
+    /// Not even its process can be told.
+    #[error("it is cut short or damaged before it names its process")]
+    Damaged,
+    /// It exceeds the reader's limits.
+    #[error("it holds more than the reader's limits of 1 GiB and 2 million table entries")]
+    TooLarge,
+}
+
+/// How much of a file to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    /// All but the records.
+    Tables,
+    /// All of it.
+    Everything,
+}
+
+impl Recording {
+    /// Reads a live file or a dump. What could not be read is in [`Recording::gaps`].
+    pub fn load(path: &Path) -> Result<Self, LoadError> {
+        load(path, Depth::Everything)
+    }
+
+    /// Reads all but the records, which is much quicker.
+    pub fn load_tables(path: &Path) -> Result<Self, LoadError> {
+        load(path, Depth::Tables)
+    }
+
+    /// What a live file of 8 MiB would hold after these records, taken from a running
+    /// process at the last of them.
+    pub fn from_records(records: impl IntoIterator<Item = Record>) -> Self {
+        let memory = Mapping::anonymous(GENERATED_BYTES);
+        let mut process = Process::default();
+        let store = Arc::new(Store::new(memory.expect("out of memory"), process, &[]));
+        let (mut writers, mut first_ns, mut last_ns) = (BTreeMap::new(), u64::MAX, 0);
+        for record in records {
+            if let Event::Process(named) = record.event {
+                process = named;
+            }
+            if Writer::INTEREST.contains(record.event.kind()) {
+                let new = || Writer::new(&store, record.source);
+                let writer = writers.entry(record.source).or_insert_with(new);
+                writer.event(record.time_ns, &record.event);
+            }
+            (first_ns, last_ns) = (first_ns.min(record.time_ns), last_ns.max(record.time_ns));
+        }
+        store.set(header::STARTED_NS, first_ns.min(last_ns));
+        store.beat(last_ns, last_ns);
+        let mut recording = store.read(Depth::Everything).expect("it is whole");
+        recording.process = process;
+        recording.moment.liveness = Liveness::Running;
+        recording
+    }
+
+    /// Writes a dump. It appears whole or not at all, in place of any file of that name.
+    pub fn save(&self, path: &Path) -> io::Result<()> {
+        let file = unfinished_file(path.parent().unwrap_or(path), 0o666)?;
+        let mut out = BufWriter::new(file.as_file());
+        dump::write(self, &mut out)?;
+        out.flush()?;
+        drop(out);
+        file.persist(path)?;
+        Ok(())
+    }
+}
+
+/// The recorder files in a folder, by name.
+pub fn files_in(dir: &Path) -> io::Result<Vec<PathBuf>> {
+    fabtrace_rundir::files_in(dir, EXTENSION)
+}
+
+/// A new file in `dir` that readers pass over, and that is removed unless it is persisted.
+pub(crate) fn unfinished_file(dir: &Path, mode: u32) -> io::Result<NamedTempFile> {
+    tempfile::Builder::new()
+        .suffix(&format!(".{UNFINISHED}"))
+        .permissions(Permissions::from_mode(mode))
+        .tempfile_in(dir)
+}
+
+/// Opens a file without waiting for a writer, should it be a pipe.
+pub(crate) fn open(path: &Path) -> io::Result<File> {
+    let flags = OFlags::NONBLOCK.bits() as i32;
+    OpenOptions::new().read(true).custom_flags(flags).open(path)
+}
+
+fn load(path: &Path, depth: Depth) -> Result<Recording, LoadError> {
+    let mut file = open(path)?;
+    let metadata = file.metadata()?;
+    if !metadata.is_file() {
+        return Err(LoadError::Foreign);
+    }
+    let mut start = Vec::new();
+    Read::by_ref(&mut file).take(16).read_to_end(&mut start)?;
+    let (magic, version) = start.split_at(start.len().min(8));
+    if !LIVE_MAGIC.starts_with(magic) && !DUMP_MAGIC.starts_with(magic) {
+        return Err(LoadError::Foreign);
+    }
+    match version.try_into().map(u64::from_le_bytes) {
+        Ok(0) | Err(_) => Err(LoadError::Damaged),
+        Ok(version) if version > VERSION => Err(LoadError::Newer(version)),
+        Ok(_) if metadata.len() > MAX_FILE_BYTES => Err(LoadError::TooLarge),
+        Ok(_) if magic == DUMP_MAGIC => dump::read(BufReader::new(file), depth),
+        Ok(_) => load_live(&file, depth),
+    }
+}
+
+fn load_live(file: &File, depth: Depth) -> Result<Recording, LoadError> {
+    // Asked first: if the writer is dead by now, what is read next is final.
+    let held = liveness::is_held(file);
+    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH);
+    let taken_wall_ns = since_1970.unwrap_or_default().as_nanos() as u64;
+    let mapping = Mapping::read_only(file)?;
+    let words = mapping.words();
+    let mut recording = live::read(words, depth)?;
+    let place = liveness::place(file)?;
+    if let Some(held) = held
+        && cell::load(&words[header::PLACE..][..place.len()]) == place
+    {
+        let (moment, birth) = (&mut recording.moment, cell::acquire(&words[header::BIRTH]));
+        moment.taken_wall_ns = moment.taken_wall_ns.max(taken_wall_ns);
+        moment.liveness = match moment.liveness {
+            Liveness::Exited => Liveness::Exited,
+            _ if held => liveness::of_holder(recording.process.pid, birth),
+            _ => Liveness::Dead,
+        };
+    }
+    Ok(recording)
+}

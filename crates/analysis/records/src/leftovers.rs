@@ -1,0 +1,78 @@
+//! Keeps what ended processes leave in the run folder within bounds.
+//!
+//! Any number of processes may do this at once, and a failure here harms nothing.
+
+use std::cmp::Reverse;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::time::Duration;
+
+use fabtrace_rundir::RunDir;
+
+use crate::file::{self, UNFINISHED};
+use crate::{EXTENSION, Liveness, Recording, liveness};
+
+const MAX_FILES: usize = 32;
+const MAX_BYTES: u64 = 1 << 30;
+/// NCCL needs shared memory too, and a container may have little.
+const MAX_SHARE_OF_FILE_SYSTEM: u64 = 4;
+/// No file takes this long to make.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
+
+/// Removes the oldest files of ended processes, until the rest are within the bounds.
+pub fn prune(dir: &RunDir) {
+    let ended = |extension| {
+        let paths = dir.files(extension).unwrap_or_default().into_iter();
+        paths.filter_map(|path| Some((of_ended_process(&path)?, path)))
+    };
+    let mut files: Vec<_> = ended(EXTENSION).collect();
+    files.sort_by_key(|(metadata, _)| Reverse((metadata.mtime(), metadata.mtime_nsec())));
+    let budget = match dir.capacity() {
+        0 => MAX_BYTES,
+        capacity => MAX_BYTES.min(capacity / MAX_SHARE_OF_FILE_SYSTEM),
+    };
+    let mut bytes = 0_u64;
+    for (newer, (metadata, path)) in files.iter().enumerate() {
+        bytes = bytes.saturating_add(metadata.len());
+        if newer >= MAX_FILES || bytes > budget {
+            let _ = fs::remove_file(path);
+        }
+    }
+    for (metadata, path) in ended(UNFINISHED) {
+        let age = metadata.modified().ok().and_then(|at| at.elapsed().ok());
+        if age.is_some_and(|age| age > ABANDONED_AFTER) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn of_ended_process(path: &Path) -> Option<fs::Metadata> {
+    let file = file::open(path).ok()?;
+    (liveness::is_held(&file) == Some(false)).then(|| file.metadata().ok())?
+}
+
+/// Removes the notes of clean exits that no other file here needs.
+///
+/// A rank that exits early holds its peers up as surely as one that dies, so its note stays while
+/// a rank that it worked with runs, or has ended badly. The last clean exit of a job removes all.
+pub fn sweep_notes(dir: &RunDir) {
+    let paths = dir.files(EXTENSION).unwrap_or_default().into_iter();
+    let (notes, others): (Vec<_>, Vec<_>) = paths
+        .filter_map(|path| Some((Recording::load_tables(&path).ok()?, path)))
+        .partition(|(file, _)| file.moment.liveness == Liveness::Exited && !file.is_troubled());
+    for (note, path) in notes {
+        if !others.iter().any(|(other, _)| worked_with(&note, other)) {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+fn worked_with(one: &Recording, other: &Recording) -> bool {
+    let is_peer = |conn: &crate::Connection| conn.open.peer_process == other.process.process;
+    let is_shared = |comm: &crate::Communicator| {
+        let mut theirs = other.communicators.iter();
+        theirs.any(|theirs| theirs.open.comm == comm.open.comm)
+    };
+    one.connections.iter().any(is_peer) || one.communicators.iter().any(is_shared)
+}

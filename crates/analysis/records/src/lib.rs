@@ -1,0 +1,32 @@
+//! The formats of the recorder's files, with their writer and their reader.
+//!
+//! A process writes a *live file* from the threads that emit its events, through a [`Writer`] for
+//! each source. Any process may read that file at any instant, also after its writer was killed, as
+//! a [`Recording`]. A *dump* is a recording saved compactly.
+
+mod dump;
+mod file;
+mod host;
+mod layout;
+pub mod leftovers;
+mod live;
+mod liveness;
+mod recording;
+mod records;
+mod shared;
+pub mod varint;
+mod write;
+
+use std::time::Duration;
+
+use file::MAX_FILE_BYTES;
+pub use file::{Depth, LoadError, files_in};
+pub use host::{Copied, Dump, snapshot, survey};
+pub use recording::*;
+pub use records::Records;
+pub use write::{LiveFile, Store, Writer};
+
+/// How often a running process shows that it runs.
+pub const HEARTBEAT: Duration = Duration::from_millis(100);
+/// The extension of live files and dumps.
+pub const EXTENSION: &str = "ftrec";

@@ -1,0 +1,188 @@
+//! [`Network`] over the chosen provider's NICs.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use fabtrace_fabric::{Device, Error, Fabric, MAX_RAILS, Network, RailInfo};
+use fabtrace_progress::Threaded;
+use fabtrace_settings::Settings;
+
+use crate::environment::{self, Need};
+use crate::fabric::OfiFabric;
+use crate::gpu::GpuPath;
+use crate::interfaces;
+use crate::select::Choice;
+
+/// The devices of this host.
+#[derive(Debug)]
+pub(crate) struct OfiNetwork {
+    /// Its groups grow with `devices`, as they are merged.
+    pub(crate) choice: Choice,
+    pub(crate) gpu: GpuPath,
+    devices: Vec<Device>,
+    latency_us: u32,
+    /// None on tcp, where each device's lifelines use its own interface.
+    lifeline_ip: Option<IpAddr>,
+    warned_of_class: bool,
+    ignores_threads: bool,
+}
+
+impl OfiNetwork {
+    pub(crate) fn new(choice: Choice, settings: &Settings) -> Result<Self, Error> {
+        let quirks = choice.profile.quirks;
+        let mut network = Self {
+            gpu: GpuPath::decide(&choice, settings)?,
+            devices: Vec::new(),
+            latency_us: settings
+                .net_latency
+                .map_or(quirks.latency_us, |us| us as u32),
+            lifeline_ip: (!quirks.is_tcp())
+                .then(interfaces::lifeline_ip)
+                .transpose()?,
+            warned_of_class: false,
+            ignores_threads: settings.progress_threads == Some(true) && !choice.threads.are_on(),
+            choice,
+        };
+        let devices = network
+            .choice
+            .groups
+            .iter()
+            .map(|rails| network.describe(rails));
+        network.devices = devices.collect::<Result<_, _>>()?;
+        Ok(network)
+    }
+
+    /// What the user should change.
+    pub(crate) fn warnings(&self) -> Vec<String> {
+        let withheld =
+            matches!(self.gpu, GpuPath::Withheld(_)).then(|| format!("GPU memory {}", self.gpu));
+        let ignored = self.ignores_threads.then(|| {
+            let provider = &self.choice.provider;
+            format!("FABTRACE_PROGRESS_THREADS is ignored: it is for native tcp, not {provider}")
+        });
+        let needs = environment::needs(&self.choice);
+        withheld
+            .into_iter()
+            .chain(ignored)
+            .chain(needs.iter().filter_map(Need::warning))
+            .collect()
+    }
+
+    /// The device whose rails are these NICs.
+    fn describe(&self, rails: &[usize]) -> Result<Device, Error> {
+        let nics = &self.choice.nics;
+        let mut seen = BTreeSet::new();
+        let distinct: Vec<_> = rails
+            .iter()
+            .filter(|&nic| seen.insert(nic))
+            .map(|&nic| &nics[nic])
+            .collect();
+        let leader = distinct[0];
+        let rail = |&nic: &usize| RailInfo {
+            name: nics[nic].name.clone(),
+            speed_mbps: nics[nic].speed_mbps,
+        };
+        let lifeline_ip = self.lifeline_ip.or_else(|| leader.info.ip());
+        Ok(Device {
+            name: distinct
+                .iter()
+                .map(|nic| &*nic.name)
+                .collect::<Vec<_>>()
+                .join("+"),
+            provider: self.choice.provider.clone(),
+            rails: rails.iter().map(rail).collect(),
+            pci_path: leader.pci.as_ref().map(|pci| pci.path().to_owned()),
+            guid: leader.guid,
+            port: 1,
+            speed_mbps: distinct
+                .iter()
+                .map(|nic| nic.speed_mbps)
+                .fold(0, u32::saturating_add),
+            latency_us: self.latency_us,
+            cuda: self.gpu.is_direct(),
+            dmabuf: self.gpu.has_dmabuf(),
+            merged: Vec::new(),
+            lifeline_ip: lifeline_ip
+                .ok_or_else(|| Error::new("fi_getinfo", "an interface has no address"))?,
+        })
+    }
+
+    fn traffic_class(&mut self, asked: u8) -> Option<u32> {
+        let class = self.choice.profile.quirks.traffic_class.translate(asked);
+        if class.is_none() && asked != 0 && !std::mem::replace(&mut self.warned_of_class, true) {
+            let provider = &self.choice.provider;
+            tracing::warn!("traffic class {asked} is ignored: {provider} has no way to ask for it");
+        }
+        class
+    }
+}
+
+impl Network for OfiNetwork {
+    fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    fn merge(&mut self, devices: &[usize]) -> Result<usize, Error> {
+        let refuse = |why: String| Err(Error::new("makeVDevice", why));
+        let mut rails = Vec::new();
+        for (position, &device) in devices.iter().enumerate() {
+            if self
+                .devices
+                .get(device)
+                .is_none_or(|known| !known.merged.is_empty())
+            {
+                return refuse(format!("{device} is not a physical device"));
+            }
+            if devices[..position].contains(&device) {
+                return refuse(format!("device {device} is named twice"));
+            }
+            rails.extend(&self.choice.groups[device]);
+        }
+        if !(1..=MAX_RAILS).contains(&rails.len()) {
+            return refuse(format!(
+                "a device has 1 to {MAX_RAILS} rails, not {}",
+                rails.len()
+            ));
+        }
+        if let Some(known) = self.choice.groups.iter().position(|known| *known == rails) {
+            return Ok(known);
+        }
+        self.devices.push(Device {
+            merged: devices.to_vec(),
+            ..self.describe(&rails)?
+        });
+        self.choice.groups.push(rails);
+        Ok(self.devices.len() - 1)
+    }
+
+    fn open(&mut self, device: usize, traffic_class: Option<u8>) -> Result<Box<dyn Fabric>, Error> {
+        let class = traffic_class.and_then(|asked| self.traffic_class(asked));
+        let Choice {
+            groups,
+            nics,
+            profile,
+            threads,
+            ..
+        } = &self.choice;
+        let rails = groups.get(device);
+        let rails =
+            rails.ok_or_else(|| Error::new("fi_domain", format!("there is no device {device}")))?;
+        let open = |rails: &[usize]| -> Result<Box<dyn Fabric>, Error> {
+            let infos = rails
+                .iter()
+                .map(|&nic| nics[nic].info.with_traffic_class(class));
+            let infos = infos.collect::<Result<_, _>>()?;
+            Ok(Box::new(OfiFabric::open(
+                infos,
+                *profile,
+                self.gpu.clone(),
+            )?))
+        };
+        if !threads.are_on() || rails.len() == 1 {
+            return open(rails);
+        }
+        let each = rails.chunks(1).map(open).collect::<Result<_, _>>()?;
+        let share_a_wire = rails.iter().all(|&nic| nic == rails[0]);
+        Ok(Box::new(Threaded::new(each, share_a_wire)?))
+    }
+}

@@ -1,0 +1,327 @@
+//! Fabrics of one rail each, as one [`Fabric`].
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
+
+use arrayvec::ArrayVec;
+use fabtrace_dispatch::clock;
+use fabtrace_fabric::{
+    Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, MAX_RAILS, Packet, PeerId,
+    PortId, Refusal, RegionId, Remote, Route, Token, Write,
+};
+use rustc_hash::FxHashMap;
+
+use crate::rail::Order;
+use crate::worker::Worker;
+
+/// How often `poll` looks after rails whose threads are not running. Each look at one is a system
+/// call, which small messages would feel if every poll made it.
+const STAND_IN_EVERY_NS: u64 = 50_000;
+/// The same while no write is expected, when those rails have only their sockets to see to.
+const AT_REST_EVERY_NS: u64 = 1_000_000;
+
+/// A fabric with a thread for each rail but the first.
+///
+/// Only the first rail takes packets. Ports and regions go by the names that it gives them.
+pub struct Threaded {
+    first: Box<dyn Fabric>,
+    others: ArrayVec<Other, { MAX_RAILS - 1 }>,
+    /// Whether the rails are endpoints on one interface.
+    share_a_wire: bool,
+    stood_in_ns: u64,
+    /// One of the two intervals above.
+    pause_ns: Cell<u64>,
+    /// Completions that came out where there was no way to return them.
+    unreported: Vec<Completion>,
+}
+
+/// A later rail, with its own names for the first one's ports and regions.
+struct Other {
+    worker: Worker,
+    ports: FxHashMap<u32, PortId>,
+    regions: FxHashMap<u32, Region>,
+}
+
+struct Region {
+    id: RegionId,
+    start: usize,
+    /// How peers name `start`, kept here so that advertising a buffer takes no lock.
+    remote: Remote,
+}
+
+impl Other {
+    fn port(&self, port: PortId) -> Result<PortId, Error> {
+        let known = self.ports.get(&port.0).copied();
+        known.ok_or_else(|| misuse("the endpoint is closed"))
+    }
+
+    fn route(&self, route: Route) -> Result<Route, Error> {
+        Ok(Route {
+            port: self.port(route.port)?,
+            rail: 0,
+            peer: route.peer,
+        })
+    }
+
+    fn open_port(&mut self, port: PortId) -> Result<(), Error> {
+        let own = self.worker.lock().fabric.open_port()?;
+        self.ports.insert(port.0, own);
+        Ok(())
+    }
+
+    fn register(
+        &mut self,
+        region: RegionId,
+        buffer: Buffer,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<(), Error> {
+        let fabric = &mut self.worker.lock().fabric;
+        let (id, start) = (fabric.register(buffer, access, dmabuf)?, buffer.address());
+        let remote = match access {
+            Access::Target => fabric.remote(id, 0, start),
+            Access::Source => Remote::default(),
+        };
+        self.regions.insert(region.0, Region { id, start, remote });
+        Ok(())
+    }
+}
+
+#[cold]
+fn misuse(why: &str) -> Error {
+    Error::new("using a rail with a progress thread", why)
+}
+
+#[cold]
+fn no_packets(packet: Packet) -> Result<(), (Refusal, Packet)> {
+    Err((misuse("only the first rail takes packets").into(), packet))
+}
+
+impl Threaded {
+    /// Joins fabrics that are alike and have one rail each, and starts the threads, parked.
+    ///
+    /// # Panics
+    ///
+    /// Unless there are one to [`MAX_RAILS`] of them.
+    pub fn new(rails: Vec<Box<dyn Fabric>>, share_a_wire: bool) -> Result<Self, Error> {
+        let mut rails = rails.into_iter();
+        let first = rails.next().expect("a device has a rail");
+        let other = |(index, fabric)| {
+            Ok(Other {
+                worker: Worker::start(fabric, index)?,
+                ports: FxHashMap::default(),
+                regions: FxHashMap::default(),
+            })
+        };
+        Ok(Self {
+            first,
+            others: (1..).zip(rails).map(other).collect::<Result<_, _>>()?,
+            share_a_wire,
+            stood_in_ns: 0,
+            pause_ns: Cell::new(AT_REST_EVERY_NS),
+            unreported: Vec::new(),
+        })
+    }
+
+    /// None for the first rail, and for one that does not exist, which the first then refuses.
+    #[inline]
+    fn other(&self, rail: u8) -> Option<&Other> {
+        self.others.get(usize::from(rail).checked_sub(1)?)
+    }
+
+    #[inline]
+    fn other_mut(&mut self, rail: u8) -> Option<&mut Other> {
+        self.others.get_mut(usize::from(rail).checked_sub(1)?)
+    }
+
+    fn workers(&mut self) -> impl Iterator<Item = &mut Worker> {
+        self.others.iter_mut().map(|other| &mut other.worker)
+    }
+}
+
+impl fmt::Debug for Threaded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Threaded").field(&self.caps()).finish()
+    }
+}
+
+impl Fabric for Threaded {
+    fn caps(&self) -> Caps {
+        Caps {
+            rails: 1 + self.others.len() as u8,
+            spare_first_rail: self.share_a_wire,
+            ..self.first.caps()
+        }
+    }
+
+    fn open_port(&mut self) -> Result<PortId, Error> {
+        let port = self.first.open_port()?;
+        let opened = (self.others.iter_mut()).try_for_each(|other| other.open_port(port));
+        if opened.is_err() {
+            // Closing may bring out other ports' completions, which must reach the next poll.
+            let mut ended = std::mem::take(&mut self.unreported);
+            self.close_port(port, &mut ended);
+            self.unreported = ended;
+        }
+        opened.map(|()| port)
+    }
+
+    fn close_port(&mut self, port: PortId, out: &mut Vec<Completion>) {
+        out.append(&mut self.unreported);
+        self.first.close_port(port, out);
+        for other in &mut self.others {
+            if let Some(own) = other.ports.remove(&port.0) {
+                other.worker.lock().close_port(own, out);
+                other.worker.collect(out);
+            }
+        }
+    }
+
+    fn address(&self, port: PortId, rail: u8) -> Address {
+        match self.other(rail) {
+            Some(other) => other.worker.lock().fabric.address(other.ports[&port.0], 0),
+            None => self.first.address(port, rail),
+        }
+    }
+
+    fn add_peer(&mut self, port: PortId, rail: u8, address: &[u8]) -> Result<PeerId, Error> {
+        match self.other(rail) {
+            Some(other) => (other.worker.lock().fabric).add_peer(other.port(port)?, 0, address),
+            None => self.first.add_peer(port, rail, address),
+        }
+    }
+
+    fn remove_peer(&mut self, route: Route) {
+        let Some(other) = self.other(route.rail) else {
+            return self.first.remove_peer(route);
+        };
+        if let Ok(route) = other.route(route) {
+            other.worker.lock().fabric.remove_peer(route);
+        }
+    }
+
+    fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {
+        self.first.packets(count, size)
+    }
+
+    fn register(
+        &mut self,
+        buffer: Buffer,
+        access: Access,
+        dmabuf: Option<DmaBuf>,
+    ) -> Result<RegionId, Error> {
+        let region = self.first.register(buffer, access, dmabuf)?;
+        (self.others.iter_mut())
+            .try_for_each(|other| other.register(region, buffer, access, dmabuf))
+            .inspect_err(|_| self.deregister(region))?;
+        Ok(region)
+    }
+
+    fn deregister(&mut self, region: RegionId) {
+        self.first.deregister(region);
+        for other in &mut self.others {
+            if let Some(own) = other.regions.remove(&region.0) {
+                other.worker.lock().fabric.deregister(own.id);
+            }
+        }
+    }
+
+    fn remote(&self, region: RegionId, rail: u8, address: usize) -> Remote {
+        let Some(other) = self.other(rail) else {
+            return self.first.remote(region, rail, address);
+        };
+        // A peer is about to be told where to write.
+        other.worker.wake();
+        self.pause_ns.set(STAND_IN_EVERY_NS);
+        let Region { start, remote, .. } = other.regions[&region.0];
+        Remote {
+            address: remote.address + (address - start) as u64,
+            key: remote.key,
+        }
+    }
+
+    fn post_recv(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        packet: Packet,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        match rail {
+            0 => self.first.post_recv(port, rail, packet, token),
+            _ => no_packets(packet),
+        }
+    }
+
+    fn post_send(
+        &mut self,
+        route: Route,
+        packet: Packet,
+        len: usize,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        match route.rail {
+            0 => self.first.post_send(route, packet, len, token),
+            _ => no_packets(packet),
+        }
+    }
+
+    fn post_write(&mut self, route: Route, write: Write, token: Token) -> Result<(), Refusal> {
+        self.pause_ns.set(STAND_IN_EVERY_NS);
+        let Some(other) = self.other_mut(route.rail) else {
+            return self.first.post_write(route, write, token);
+        };
+        let region = other.regions.get(&write.region.0);
+        let region = region.ok_or_else(|| misuse("the memory is not registered"))?;
+        other.worker.post(Order {
+            route: other.route(route)?,
+            write: Write {
+                region: region.id,
+                ..write
+            },
+            token,
+        })
+    }
+
+    fn post_place(
+        &mut self,
+        route: Route,
+        packet: Packet,
+        range: Range<usize>,
+        target: Remote,
+        token: Token,
+    ) -> Result<(), (Refusal, Packet)> {
+        match route.rail {
+            0 => self.first.post_place(route, packet, range, target, token),
+            _ => no_packets(packet),
+        }
+    }
+
+    fn post_flush(&mut self, route: Route, source: Remote, token: Token) -> Result<(), Refusal> {
+        match self.other(route.rail) {
+            Some(other) => {
+                (other.worker.lock().fabric).post_flush(other.route(route)?, source, token)
+            }
+            None => self.first.post_flush(route, source, token),
+        }
+    }
+
+    fn rest(&mut self) {
+        self.pause_ns.set(AT_REST_EVERY_NS);
+    }
+
+    fn poll(&mut self, out: &mut Vec<Completion>) {
+        out.append(&mut self.unreported);
+        self.first.poll(out);
+        if fabtrace_guest::exiting() {
+            // The fabric may be abandoned after any poll now, and its library shut down. The
+            // threads take no new turn, and the lock waits out one that has begun.
+            self.workers().for_each(|worker| _ = worker.lock().turn());
+        } else if clock::now_ns().abs_diff(self.stood_in_ns) >= self.pause_ns.get() {
+            self.workers().for_each(|worker| worker.stand_in());
+            self.stood_in_ns = clock::now_ns();
+        }
+        self.workers().for_each(|worker| worker.collect(out));
+    }
+}

@@ -1,0 +1,338 @@
+//! The protocol's state machine, one file per concern.
+
+mod close;
+mod connect;
+mod flush;
+mod health;
+mod inbox;
+mod links;
+mod memory;
+mod outbox;
+mod recv;
+mod send;
+mod stall;
+
+use std::fmt;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use fabtrace_dispatch::Emitter;
+use fabtrace_fabric::{Caps, Completion, Fabric, Lifelines, Line, Packet};
+use fabtrace_sink::event::Direction;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::connect::Listener;
+use self::links::LineState;
+use self::memory::Registration;
+use crate::conn::Conn;
+use crate::link::{Link, Port, Rider};
+use crate::pool::Pool;
+use crate::regions::Regions;
+use crate::slab::Slab;
+use crate::transfer::{Flush, Recv, Send, Status};
+use crate::wire::{Eager, Notice};
+use crate::{Config, Error, Key, MAX_GROUP};
+
+/// The smallest packet, which still batches a dozen adverts.
+const MIN_PACKET: usize = 1024;
+
+/// A buffer that the caller offers for a send, a receive or a flush.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Post {
+    /// Where it starts.
+    pub address: usize,
+    /// Its size in bytes.
+    pub len: usize,
+    /// The tag that pairs a send with its buffer.
+    pub tag: i32,
+    /// The registration that covers it. An empty buffer needs none.
+    pub registration: Option<Key>,
+}
+
+/// What the caller attaches to a message once it is accepted and has a name.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Label {
+    /// The operation that its events carry.
+    pub op: u64,
+    /// Given back in [`Finished`].
+    pub cookie: u64,
+}
+
+/// Accepted work, to be passed to [`Engine::test`] until it has finished.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    /// From [`Engine::send`].
+    Send(Key),
+    /// From [`Engine::recv`].
+    Recv(Key),
+    /// From [`Engine::flush`].
+    Flush(Key),
+}
+
+/// One finished buffer of a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Finished {
+    /// The bytes sent or received.
+    pub size: usize,
+    /// From its [`Label`].
+    pub cookie: u64,
+}
+
+/// An operation that the fabric has.
+#[derive(Debug)]
+enum Op {
+    Recv {
+        port: Key,
+        rail: u8,
+    },
+    Packet {
+        link: Key,
+        rail: u8,
+        riders: Vec<Rider>,
+    },
+    Work {
+        link: Key,
+        rail: u8,
+        conn: Key,
+        then: Then,
+    },
+}
+
+/// What the completion of an RDMA operation advances.
+#[derive(Debug, Clone, Copy)]
+enum Then {
+    Written { send: Key, notice: Option<Notice> },
+    Placed { recv: Key },
+    Flushed { flush: Key },
+}
+
+/// A received packet that eager messages still point into.
+#[derive(Debug)]
+struct Held {
+    link: Key,
+    /// `None` while its frames are being read.
+    packet: Option<Packet>,
+    users: u32,
+}
+
+/// The protocol for one device, for one caller at a time. No method blocks.
+///
+/// - Connect with [`listen`](Self::listen), [`connect`](Self::connect) and
+///   [`accept`](Self::accept); the last two are repeated until they give a connection.
+/// - [`register`](Self::register) memory, post with [`send`](Self::send), [`recv`](Self::recv) and
+///   [`flush`](Self::flush), and [`test`](Self::test) each request until it finishes.
+/// - Call [`tick`](Self::tick) every few tens of milliseconds. It is the only source of time, and
+///   finds dead peers, dead rails and stalls.
+/// - Before [`deregister`](Self::deregister) or [`close`](Self::close), call
+///   [`withdraw`](Self::withdraw) and [`poll`](Self::poll) until the connection
+///   [`is_quiet`](Self::is_quiet). Without that they still protect the memory, at the cost of the
+///   peer's other connections.
+pub struct Engine {
+    // First, so that it is dropped before the packets that it may be using.
+    fabric: Box<dyn Fabric>,
+    lifelines: Box<dyn Lifelines>,
+    events: Emitter,
+    config: Config,
+    caps: Caps,
+    /// The largest payload that goes eagerly.
+    eager_max: Option<usize>,
+    next_id: u64,
+    /// The time of the last tick, and of the last search for stalls.
+    now: Duration,
+    searched: Duration,
+    /// Time less the long gaps between ticks, in which this process may not have been running.
+    attended: Duration,
+    /// The connections that were stalled at that search.
+    stalled: FxHashSet<Key>,
+    /// Whether the port that all links share has been closed.
+    retired: bool,
+
+    ports: Slab<Port>,
+    links: Slab<Link>,
+    /// The links that are up, by their peer's id.
+    peers: FxHashMap<u64, Key>,
+    lines: FxHashMap<Line, LineState>,
+    listeners: Slab<Listener>,
+    /// Connections that `connect` has not returned yet, by their handle's engine and listener.
+    dialling: FxHashMap<(u64, u64), (Key, Duration)>,
+    conns: Slab<Conn>,
+    registrations: Slab<Registration>,
+    regions: Regions,
+
+    sends: Slab<Send>,
+    recvs: Slab<Recv>,
+    flushes: Slab<Flush>,
+    ops: Slab<Op>,
+    held: Slab<Held>,
+    pool: Pool,
+    /// Links with something to post.
+    listed: Vec<Key>,
+    completions: Vec<Completion>,
+    /// When the caller last polled with requests open, or 0.
+    polled_ns: u64,
+    /// Whether a write was asked for or begun since no request was open.
+    writing: bool,
+    /// Whether an event that belongs to no link has been logged.
+    warned_stray: bool,
+}
+
+impl Engine {
+    /// An engine with no links.
+    pub fn new(
+        config: Config,
+        fabric: Box<dyn Fabric>,
+        lifelines: Box<dyn Lifelines>,
+        events: Emitter,
+    ) -> Self {
+        let caps = fabric.caps();
+        let packet_size = (config.eager_max.unwrap_or(0) + Eager::OVERHEAD)
+            .max(MIN_PACKET)
+            .min(caps.max_packet);
+        let seed = |part: u32| config.seed.rotate_left(7 * part);
+        Self {
+            fabric,
+            lifelines,
+            events,
+            caps,
+            eager_max: config
+                .eager_max
+                .map(|max| max.min(packet_size - Eager::OVERHEAD)),
+            next_id: config
+                .seed
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+                .rotate_left(32),
+            now: Duration::ZERO,
+            searched: Duration::ZERO,
+            attended: Duration::ZERO,
+            stalled: FxHashSet::default(),
+            retired: false,
+            ports: Slab::new(0),
+            links: Slab::new(seed(1)),
+            peers: FxHashMap::default(),
+            lines: FxHashMap::default(),
+            listeners: Slab::new(seed(2)),
+            dialling: FxHashMap::default(),
+            conns: Slab::new(seed(3)),
+            registrations: Slab::new(seed(4)),
+            regions: Regions::new(config.cache_regions),
+            sends: Slab::new(seed(5)),
+            recvs: Slab::new(seed(6)),
+            flushes: Slab::new(seed(7)),
+            ops: Slab::new(0),
+            held: Slab::new(0),
+            pool: Pool::new(packet_size),
+            listed: Vec::new(),
+            completions: Vec::new(),
+            polled_ns: 0,
+            writing: false,
+            warned_stray: false,
+            config,
+        }
+    }
+
+    /// Polls unless `request` has finished, and then appends its buffers to `out` if it has.
+    /// A finished request is forgotten.
+    #[inline]
+    pub fn test(
+        &mut self,
+        request: Request,
+        out: &mut ArrayVec<Finished, MAX_GROUP>,
+    ) -> Result<bool, Error> {
+        if !self.has_finished(request)? {
+            self.poll_watched();
+            if !self.has_finished(request)? {
+                return Ok(false);
+            }
+        }
+        match request {
+            Request::Send(key) => out.push(self.report_send(key)),
+            Request::Recv(key) => self.report_recv(key, out),
+            Request::Flush(key) => _ = self.flushes.remove(key),
+        }
+        if self.sends.len() + self.recvs.len() == 0 {
+            self.polled_ns = 0;
+            if std::mem::take(&mut self.writing) {
+                self.fabric.rest();
+            }
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn has_finished(&self, request: Request) -> Result<bool, Error> {
+        let stale = || Error::stale("request");
+        let (conn, status) = match request {
+            Request::Send(key) => {
+                let transfer = &self.sends.get(key).ok_or_else(stale)?.transfer;
+                (transfer.conn, transfer.status)
+            }
+            Request::Recv(key) => self.group_status(key).ok_or_else(stale)?,
+            Request::Flush(key) => {
+                let flush = self.flushes.get(key).ok_or_else(stale)?;
+                (flush.conn, flush.status)
+            }
+        };
+        match status {
+            Status::Open => Ok(false),
+            Status::Done => Ok(true),
+            Status::Failed => self.conns[conn].check().and_then(|()| Err(stale())),
+        }
+    }
+
+    /// Whether all is closed, and every peer has confirmed that it needs nothing more. Until then,
+    /// dropping the engine may lose what a software provider still has buffered.
+    pub fn is_finished(&self) -> bool {
+        let flushed = |link: &Link| {
+            !link.is_up() || (link.backlog.is_empty() && link.draft.is_none() && link.is_still())
+        };
+        self.listeners.len() == 0
+            && self.conns.len() == 0
+            && self.links.iter().all(|(_, link)| flushed(link))
+    }
+
+    /// Whether it can make no more connections, because the port that they shared was closed.
+    pub fn is_retired(&self) -> bool {
+        self.retired
+    }
+
+    /// The caller's connection, which must be open and of this direction.
+    #[inline]
+    fn own_conn(&self, key: Key, direction: Direction) -> Result<&Conn, Error> {
+        let conn = self.any_conn(key)?;
+        if conn.direction != direction {
+            return Err(Error::invalid(format_args!(
+                "a {} connection cannot {direction}",
+                conn.direction
+            )));
+        }
+        Ok(conn)
+    }
+
+    #[inline]
+    fn any_conn(&self, key: Key) -> Result<&Conn, Error> {
+        self.conns
+            .get(key)
+            .filter(|conn| !conn.closed)
+            .ok_or_else(|| Error::stale("connection"))
+    }
+
+    fn id(&self) -> u64 {
+        self.config.seed
+    }
+
+    #[inline]
+    fn dev(&self) -> u32 {
+        self.config.identity.dev
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine")
+            .field("links", &self.links)
+            .field("conns", &self.conns)
+            .field("sends", &self.sends)
+            .field("recvs", &self.recvs)
+            .finish_non_exhaustive()
+    }
+}

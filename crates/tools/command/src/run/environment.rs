@@ -1,0 +1,74 @@
+//! The variables that make NCCL use fabtrace.
+
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, anyhow};
+use fabtrace_settings::Loaded;
+
+use super::library::INSTALLED;
+
+/// Which halves of the library NCCL is to use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Halves {
+    /// The transport and the profiler.
+    Both,
+    /// The profiler, over whatever transport the job has.
+    ProfilerOnly,
+}
+
+/// What to add to this process's environment so that NCCL loads `library`.
+pub(crate) fn environment(
+    library: &Path,
+    halves: Halves,
+) -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    // NCCL 2.27 takes no path in its plugin variables, so the loader must find the file by name.
+    let (dir, file) = (library.parent().zip(library.file_name()))
+        .with_context(|| format!("{} is not a file", library.display()))?;
+    let mut variables = vec![("LD_LIBRARY_PATH", loader_path_with(dir)?)];
+
+    if halves == Halves::Both {
+        // Up to NCCL 2.20, only the short form works.
+        let short = (file == INSTALLED).then_some(OsStr::new("fabtrace"));
+        variables.push(("NCCL_NET_PLUGIN", short.unwrap_or(file).into()));
+        // Without this, NCCL falls back to its own transports when ours cannot start.
+        variables.push(("NCCL_NET", "fabtrace".into()));
+        variables.extend(for_the_fabric()?);
+    }
+    // The transport works under any profiler, so one that the user chose stays.
+    let chosen = env::var_os("NCCL_PROFILER_PLUGIN").filter(|name| !name.is_empty());
+    let profiler = chosen.filter(|_| halves == Halves::Both);
+    variables.push(("NCCL_PROFILER_PLUGIN", profiler.unwrap_or(file.into())));
+    // Our warnings go through NCCL's logger, which is silent by default.
+    if env::var_os("NCCL_DEBUG").is_none() {
+        variables.push(("NCCL_DEBUG", "WARN".into()));
+    }
+    Ok(variables)
+}
+
+/// What this host's provider and topology need.
+fn for_the_fabric() -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    // libfabric and CUDA may start threads. Started from this one, they take none of our signals.
+    let asking = fabtrace_guest::spawn("fabtrace-probe", || {
+        fabtrace_ofi::required_env(&Loaded::from_env().settings)
+    })?;
+    let answer = asking.join().map_err(|_| anyhow!("cannot ask libfabric"))?;
+    // The job may run elsewhere, as under `srun` or in a container. If not, its `init` fails.
+    Ok(answer.unwrap_or_else(|error| {
+        let _ = writeln!(
+            io::stderr(),
+            "fabtrace: no variables are set for the fabric: {error}"
+        );
+        Vec::new()
+    }))
+}
+
+/// `LD_LIBRARY_PATH`, with `dir` first and nowhere else.
+fn loader_path_with(dir: &Path) -> anyhow::Result<OsString> {
+    let before = env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
+    let others = before.iter().flat_map(env::split_paths);
+    let dirs = std::iter::once(dir.to_owned()).chain(others.filter(|other| other != dir));
+    env::join_paths(dirs).with_context(|| format!("{} cannot go on LD_LIBRARY_PATH", dir.display()))
+}

@@ -1,0 +1,131 @@
+//! Keeps the recorder files of one launch, and says what they show.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use fabtrace_records::{EXTENSION, Recording, files_in};
+use fabtrace_settings::Settings;
+
+/// The setting that marks the ranks of a launch. Earlier jobs, and others that run now, may use the
+/// same folders.
+const RUN_ID: &str = "FABTRACE_RUN_ID";
+/// A job that outlives a signal by this long has ended for some other reason.
+const GRACE: Duration = Duration::from_secs(120);
+
+/// Copies of live files, each with the name of its dump.
+pub(super) type Copies = Vec<(String, Recording)>;
+
+#[derive(Debug)]
+pub(super) struct Evidence {
+    run_id: String,
+    dir: PathBuf,
+    run_dir: PathBuf,
+    /// When the ranks' records were last saved.
+    saved: Option<Instant>,
+}
+
+impl Evidence {
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self {
+            run_id: format!("{:016x}", fastrand::u64(..)),
+            dir: settings.dir.clone(),
+            run_dir: fabtrace_rundir::locate(settings),
+            saved: None,
+        }
+    }
+
+    /// What the ranks must be given. The folder is absolute, in case they move.
+    pub(super) fn variables(&self) -> [(&str, &std::ffi::OsStr); 2] {
+        [
+            (RUN_ID, self.run_id.as_ref()),
+            ("FABTRACE_DIR", self.dir.as_ref()),
+        ]
+    }
+
+    /// Reads the ranks' live files. That takes only memory, so a signal can wait for it.
+    ///
+    /// Soon after a signal it reads nothing: what was saved then shows the job as it stood, and all
+    /// that came later is the signal's doing.
+    pub(super) fn copy(&self) -> Copies {
+        if self.saved.is_some_and(|saved| saved.elapsed() < GRACE) {
+            return Copies::new();
+        }
+        let copy = |path: PathBuf| {
+            let name = format!("{}-snapshot.{EXTENSION}", path.file_stem()?.display());
+            Some((name, Recording::load(&path).ok()?))
+        };
+        self.ours_in(&self.run_dir).filter_map(copy).collect()
+    }
+
+    pub(super) fn save(&mut self, copies: &Copies) -> anyhow::Result<()> {
+        for (name, recording) in copies {
+            let path = self.dir.join(name);
+            (std::fs::create_dir_all(&self.dir).and_then(|()| recording.save(&path)))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        if !copies.is_empty() {
+            self.saved = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    /// Collects the files of a job that has failed, and writes the diagnosis.
+    pub(super) fn explain(mut self, out: &mut impl Write) -> anyhow::Result<()> {
+        let saved = self.save(&self.copy());
+        let mut files: Vec<_> = self.ours_in(&self.dir).collect();
+        if let Err(error) = &saved {
+            writeln!(out, "fabtrace: {error:#}; reading the live files instead")?;
+            files.extend(self.ours_in(&self.run_dir));
+        }
+        if files.is_empty() {
+            let why =
+                "its ranks never began to communicate, ended cleanly, or had the recorder off";
+            return Ok(writeln!(out, "fabtrace: the job left no records: {why}")?);
+        }
+
+        let report = fabtrace_diagnose::diagnose(&files, &Default::default())?;
+        writeln!(out, "\nfabtrace: this host's records show:\n\n{report}")?;
+        if saved.is_ok() {
+            let dir = self.dir.display();
+            writeln!(
+                out,
+                "For all hosts that share the folder: fabtrace diagnose {dir}"
+            )?;
+        }
+        Ok(())
+    }
+
+    fn ours_in(&self, dir: &Path) -> impl Iterator<Item = PathBuf> {
+        // Files are named after their host. Those of others, maybe thousands, are not opened.
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        let prefix: String = host
+            .chars()
+            .take_while(|c| c.is_ascii_alphanumeric() || *c == '-')
+            .collect();
+        let local = move |path: &PathBuf| {
+            (path.file_name()).is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
+        };
+        let marked = |path: &PathBuf| {
+            let settings = Recording::load_tables(path).map(|recording| recording.settings);
+            let mut each = settings.iter().flatten();
+            each.any(|(name, value)| name == RUN_ID && *value == self.run_id)
+        };
+        files_in(dir)
+            .into_iter()
+            .flatten()
+            .filter(local)
+            .filter(marked)
+    }
+}
+
+/// Says what went wrong on our side, which must never change how the job ends.
+pub(super) fn or_warn(outcome: anyhow::Result<()>) {
+    if let Err(error) = outcome {
+        let _ = writeln!(io::stderr(), "fabtrace: {error:#}");
+    }
+}

@@ -1,0 +1,87 @@
+//! `fabtrace snapshot`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::bail;
+use fabtrace_diagnose::words::printable;
+use fabtrace_records::{Copied, Dump};
+use fabtrace_settings::Loaded;
+use serde_json::json;
+
+use crate::output;
+
+/// Copy the recorders of this host's ranks, running or killed
+///
+/// The ranks are not disturbed and need not respond.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  fabtrace snapshot && fabtrace diagnose
+  srun --overlap --ntasks-per-node 1 fabtrace snapshot /shared/hang    collect a whole job")]
+pub(crate) struct Args {
+    /// Where the copies go [default: FABTRACE_DIR]
+    dir: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let settings = Loaded::from_env().settings;
+    let run_dir = fabtrace_rundir::locate(&settings);
+    let copies = fabtrace_records::snapshot(&run_dir, &args.dir.unwrap_or(settings.dir))?;
+
+    let mut dumps = Vec::new();
+    for Copied { from, dump } in copies {
+        let from = printable(&from.to_string_lossy());
+        match dump {
+            Ok(dump) => {
+                for gap in &dump.gaps {
+                    writeln!(io::stderr(), "fabtrace: in {from}, {gap}")?;
+                }
+                dumps.push(dump);
+            }
+            Err(error) => writeln!(io::stderr(), "fabtrace: passed over {from}: {error}")?,
+        }
+    }
+    if dumps.is_empty() {
+        bail!(
+            "no recorder is in {}; run this on the job's host, as its user and with its \
+             FABTRACE_RUN_DIR",
+            run_dir.display()
+        );
+    }
+    dumps.sort_by_key(|dump| (dump.process.rank, dump.process.pid));
+
+    let mut out = io::stdout().lock();
+    if args.json {
+        let files = Vec::from_iter(dumps.iter().map(to_json));
+        output::json(out, &json!({ "files": files }))?;
+    } else {
+        for dump in &dumps {
+            writeln!(out, "{}", printable(&to_line(dump)))?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn to_line(dump: &Dump) -> String {
+    let (process, state) = (dump.process, dump.moment.liveness);
+    let rank = u32::try_from(process.rank).map_or(String::new(), |rank| format!(" rank {rank}"));
+    let (host, pid, path) = (process.host, process.pid, dump.path.display());
+    let open = dump.requests + dump.operations;
+    format!("{host}{rank} (pid {pid}): {state}, {open} open: {path}")
+}
+
+fn to_json(dump: &Dump) -> serde_json::Value {
+    json!({
+        "path": dump.path.to_string_lossy(),
+        "host": dump.process.host.as_str(),
+        "pid": dump.process.pid,
+        "rank": u32::try_from(dump.process.rank).ok(),
+        "state": dump.moment.liveness.name(),
+        "open_requests": dump.requests,
+        "open_operations": dump.operations,
+    })
+}
