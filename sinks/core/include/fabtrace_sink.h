@@ -1,5 +1,5 @@
 /*
- * The interface of a fabtrace sink library. See docs/writing-a-sink.md.
+ * The interface of a fabtrace sink library. See docs/tasks/write-a-sink.md.
  *
  * Generated from the event table by `BLESS=1 cargo test -p fabtrace-sink`. Do not edit.
  *

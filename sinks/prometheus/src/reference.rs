@@ -16,7 +16,7 @@ fn page() -> Result<String, std::fmt::Error> {
         "# Metrics\n\n\
          <!-- Generated from sinks/prometheus/src/table.rs: \
          BLESS=1 cargo test -p fabtrace-prometheus -->\n\n\
-         What the [Prometheus sink](prometheus.md) serves for each process. A series with a \
+         What the [Prometheus sink](../tasks/monitor.md) serves for each process. A series with a \
          `device` or `function` label appears when it is first used; all others start at 0.\n\n\
          | Metric | Type | Labels | Meaning |\n|---|---|---|---|\n",
     );
@@ -58,5 +58,5 @@ fn page() -> Result<String, std::fmt::Error> {
 
 #[test]
 fn the_reference_page_is_current() {
-    support::assert_current("docs/metrics.md", &page().unwrap());
+    support::assert_current("docs/reference/metrics.md", &page().unwrap());
 }

@@ -1,4 +1,4 @@
-//! Version 1 of the live file, in 64-bit words. `docs/file-formats.md` describes it.
+//! Version 1 of the live file, in 64-bit words. `docs/reference/file-formats.md` describes it.
 
 use fabtrace_sink::event::WaitFor;
 use fabtrace_sink::{Event, Kind};

@@ -1,4 +1,4 @@
-//! The records inside a trace. docs/perfetto.md describes the format.
+//! The records inside a trace. `docs/reference/file-formats.md` describes the format.
 
 use fabtrace_records::varint;
 use fabtrace_sink::{Event, Kind, Record};

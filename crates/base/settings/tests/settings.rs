@@ -163,5 +163,5 @@ fn the_reference_page_is_current() {
             .unwrap();
         }
     }
-    support::assert_current("docs/settings.md", &page);
+    support::assert_current("docs/reference/settings.md", &page);
 }

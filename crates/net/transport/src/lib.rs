@@ -3,8 +3,8 @@
 //! An [`Engine`] runs the protocol for one device, over a [`Fabric`](fabtrace_fabric::Fabric) and
 //! [`Lifelines`](fabtrace_fabric::Lifelines) that it is given. It keeps one *link* to each peer
 //! engine, which holds the credits and batches the frames of all *connections* between the two.
-//! `docs/protocol.md` describes the protocol, and `docs/architecture.md` follows a message through
-//! this crate.
+//! `docs/reference/protocol.md` describes the protocol, and `docs/reference/architecture.md`
+//! follows a message through this crate.
 
 #![forbid(unsafe_code)]
 

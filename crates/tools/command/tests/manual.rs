@@ -5,13 +5,27 @@ use std::path::{Path, PathBuf};
 
 use support::{Child, Sandbox, repository};
 
-fn entries(folder: &str) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(repository().join(folder)).expect(folder);
-    entries.map(|entry| entry.unwrap().path())
+fn entries(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let entries = fs::read_dir(repository().join(folder)).unwrap();
+    entries.map(|entry| entry.unwrap().path()).collect()
 }
 
-fn pages_in(folder: &str) -> impl Iterator<Item = PathBuf> {
-    entries(folder).filter(|path| path.extension().is_some_and(|ending| ending == "md"))
+/// The files in a folder and in all of its subfolders.
+fn files_under(folder: impl AsRef<Path>) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for path in entries(folder) {
+        if path.is_dir() {
+            files.extend(files_under(path));
+        } else {
+            files.push(path);
+        }
+    }
+    files
+}
+
+fn pages() -> impl Iterator<Item = PathBuf> {
+    let files = entries("").into_iter().chain(files_under("docs"));
+    files.filter(|path| path.extension().is_some_and(|ending| ending == "md"))
 }
 
 /// A page without its blocks of code.
@@ -40,7 +54,7 @@ fn resolves(page: &Path, link: &str) -> bool {
 #[test]
 fn relative_links_resolve() {
     let (mut checked, mut broken) = (0, Vec::new());
-    for page in pages_in("").chain(pages_in("docs")) {
+    for page in pages() {
         let text = prose(&page);
         let links = (text.split("](").skip(1)).map(|rest| rest.split_once(')').unwrap().0);
         for link in links.filter(|link| !link.contains("://")) {
@@ -55,8 +69,9 @@ fn relative_links_resolve() {
 
 #[test]
 fn the_architecture_page_names_every_crate() {
-    let page = prose(&repository().join("docs/architecture.md"));
-    for path in entries("crates").chain(entries("sinks")) {
+    let page = prose(&repository().join("docs/reference/architecture.md"));
+    let crates = entries("crates").into_iter().flat_map(entries);
+    for path in crates.chain(entries("sinks")) {
         let name = path.file_name().unwrap().to_str().unwrap();
         let spellings = [format!("`{name}`"), format!("/{name}`")];
         assert!(spellings.iter().any(|it| page.contains(it)), "{name}");

@@ -19,7 +19,7 @@ fn choice_of(field: &FieldInfo) -> &'static ChoiceInfo {
 
 #[test]
 fn the_reference_page_is_current() {
-    assert_current("docs/events.md", &page::generate());
+    assert_current("docs/reference/events.md", &page::generate());
 }
 
 #[test]

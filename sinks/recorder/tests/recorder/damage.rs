@@ -13,7 +13,7 @@ use tempfile::NamedTempFile;
 use crate::samples;
 use crate::script::{Process, open, record, send, troubled_rank};
 
-/// Rows of the directory, as in `docs/file-formats.md`.
+/// Rows of the directory, as in `docs/reference/file-formats.md`.
 const REQUESTS: usize = 9;
 const RING: usize = 11;
 

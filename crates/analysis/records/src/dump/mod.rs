@@ -1,5 +1,5 @@
 //! Version 1 of the dump: a [`Recording`] in compressed, checksummed blocks.
-//! `docs/file-formats.md` describes it.
+//! `docs/reference/file-formats.md` describes it.
 
 mod codec;
 
