@@ -11,6 +11,7 @@ mod join;
 mod pointers;
 pub(crate) mod profiler;
 mod properties;
+mod release;
 mod setup;
 pub(crate) mod tables;
 

@@ -12,7 +12,7 @@ use nccl_abi::profiler::{
 };
 use nccl_abi::{Logger, NcclResult};
 
-use super::guard;
+use super::{guard, release};
 use crate::plugin::{Session, Tick};
 
 const NAME: *const c_char = c"fabtrace".as_ptr();
@@ -88,7 +88,8 @@ unsafe extern "C" fn init_v5(
         let session = Session::open(logger);
         let profiler = PROFILER.get_or_init(|| new_profiler(&session));
         // SAFETY: the name is null or a C string.
-        let comm = unsafe { decode::communicator(id, name, nodes, ranks, rank) };
+        let mut comm = unsafe { decode::communicator(id, name, nodes, ranks, rank) };
+        comm.nccl = release::of_library_at(mask.cast());
         // SAFETY: NCCL's mask is a global that it reads atomically, and `finalize` lets go of it.
         let handle = profiler.open(comm, unsafe { AtomicI32::from_ptr(mask) });
         lock(&SESSIONS).insert(handle, session);

@@ -107,11 +107,16 @@ impl Host {
 
     /// Waits until the log says that `op` is complete.
     pub(crate) fn wait_for_end(&self, op: Handle) {
+        let is_end = |event: &Event| matches!(event, Event::OpComplete(end) if end.op == op as u64);
+        self.wait_for("the operation's end", is_end);
+    }
+
+    /// Waits until the log has an event that `matches`.
+    pub(crate) fn wait_for(&self, what: &str, matches: impl Fn(&Event) -> bool) {
         let dir = PathBuf::from(env::var_os("FABTRACE_DIR").unwrap());
-        support::wait_until("the operation's end", || {
+        support::wait_until(what, || {
             let log = Log::read(&dir, process::id(), self.version);
-            let is_end = |event| matches!(event, &Event::OpComplete(end) if end.op == op as u64);
-            log.events.iter().any(is_end)
+            log.events.iter().any(&matches)
         });
     }
 

@@ -25,11 +25,12 @@ fn all_24_channels_have_both_clocks_in_host_time() {
         let began = Instant::now();
         let gpu_now = || GPU_EPOCH + began.elapsed().as_nanos() as u64;
         let start_ns = gpu_now();
-        host.stop(comm.proxy_op(op, SEND));
+        let mut proxy_op = Some(comm.proxy_op(op, SEND));
         sleep(Duration::from_millis(1));
         // The proxy sees each channel late, and some end before others are seen to start.
         for channel in 0..24 {
             let kernel = comm.kernel(op, channel, start_ns + u64::from(channel));
+            proxy_op.take().into_iter().for_each(|child| host.stop(child));
             comm.end_kernel(kernel, gpu_now());
         }
         comm.coll(all_reduce(1));

@@ -7,6 +7,7 @@ mod log;
 mod network;
 mod operations;
 mod real_nccl;
+mod signs;
 
 use support::{Program, Rank};
 
@@ -17,8 +18,8 @@ const VERSIONS: [u32; 3] = [4, 5, 6];
 
 /// Every event: each proxy operation and step has a span.
 const DETAILED: (&str, &str) = ("FABTRACE_LOG_FILTER", "trace");
-/// What the default sinks want: proxy operations and steps have no record.
-const BARE: (&str, &str) = ("FABTRACE_LOG_FILTER", "comm,op_,send_start,kernel_channel");
+/// What the default sinks want: steps are only summed.
+const BARE: (&str, &str) = ("FABTRACE_LOG_FILTER", "comm,op_,proxy_op_steps,send_start,kernel_channel");
 const KERNELS: (&str, &str) = ("FABTRACE_KERNEL_EVENTS", "on");
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -47,6 +48,7 @@ fn replay_among(
         let job = (program.job(processes * VERSIONS.len()))
             .env("FABTRACE_SINKS", "log")
             .env("FABTRACE_LOG_FORMAT", "json")
+            .env("FABTRACE_KERNEL_EVENTS", "off")
             .env("FABTRACE_QUEUE_SIZE", "32MiB");
         let job = (settings.iter()).fold(job, |job, (name, value)| job.env(name, value));
         let dir = job.sandbox().dir();

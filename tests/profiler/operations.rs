@@ -73,6 +73,8 @@ fn a_collective_lasts_until_its_last_child_ends_on_another_thread() {
             datatype: "ncclFloat32".into(),
             algorithm: "RING".into(),
             protocol: "SIMPLE".into(),
+            launch: 1,
+            numbered: true,
         };
         assert_eq!(starts[0], expected);
         assert_eq!((end.seq, end.bytes, end.ranks), (41, 4000, 4));
@@ -262,11 +264,12 @@ fn calls_enclose_their_operations_and_each_replay_of_a_graph_says_so() {
 fn nccl_is_asked_only_for_what_the_sinks_need() {
     const OPS: u64 = kind::COLL | kind::P2P | kind::PROXY_OP | kind::PROXY_STEP;
     let cases = [
-        (("FABTRACE_SINKS", "none"), "on", 0),
-        (("FABTRACE_LOG_FILTER", "send,recv"), "on", 0),
+        (("FABTRACE_SINKS", "none"), "auto", 0),
+        (("FABTRACE_LOG_FILTER", "send,recv"), "auto", 0),
+        (("FABTRACE_SINKS", "none"), "on", OPS & !kind::PROXY_STEP | kind::KERNEL_CH),
         (("FABTRACE_LOG_FILTER", "op_"), "off", OPS),
         (BARE, "off", OPS | kind::NET_PLUGIN),
-        (BARE, "on", OPS | kind::NET_PLUGIN | kind::KERNEL_CH),
+        (BARE, "auto", OPS | kind::NET_PLUGIN | kind::KERNEL_CH),
     ];
     let masks = cases.map(|(_, _, mask)| mask.to_string());
     let settings = Vec::from_iter(

@@ -52,6 +52,7 @@ crate::declare::events! {
         host: Text<72> = "The host name.",
         job: Text<48> = "The launcher's job id; empty if none.",
         version: Text<16> = "The release of fabtrace.",
+        ranks: u32 = "How many ranks the launcher started; 0 if it does not say.",
     }
     /// Identity: one rail of a device.
     1 rail Rail {
@@ -293,6 +294,8 @@ crate::declare::events! {
         datatype: Text<24> = "The datatype, as NCCL spells it.",
         algorithm: Text<16> = "The algorithm; empty for P2p.",
         protocol: Text<8> = "The protocol; empty for P2p.",
+        launch: u64 = "Counts the communicator's kernels from 1. They run in this order, each with one or more operations.",
+        numbered: bool = "Whether `seq` is sure to be the same on every rank. In a graph that takes kernel events.",
     }
     /// An operation's last child has ended. That is known only later, so the times are fields.
     30 op_complete OpComplete {
@@ -373,5 +376,36 @@ crate::declare::events! {
         gpu_start_ns: u64 = "When it began, on the GPU's clock.",
         gpu_end_ns: u64 = "When it ended, on the GPU's clock.",
         outcome: Outcome = "`ok` or `unfinished`.",
+    }
+    /// An operation's kernel began. Until then it was waiting for earlier work on its GPU.
+    38 op_begin OpBegin {
+        op: u64 = "As in `op_start`.",
+        begin_ns: u64 = "When it began, in host time.",
+        sign: Sign = "How that is known.",
+    }
+    /// The steps of a proxy operation, summed: at its end, and up to five times a second before that.
+    39 proxy_op_steps ProxyOpSteps {
+        op: u64 = about!(op),
+        direction: Direction = "Whether it sends or receives.",
+        channel: u8 = "The channel.",
+        peer: i32 = "The peer's rank.",
+        steps: u32 = "How many steps NCCL planned.",
+        ready: u32 = "How many have had their data ready to send, or their buffer posted.",
+        done: u32 = "How many the transport has finished.",
+        bytes: u64 = "Payload that the transport has accepted to send, or has received.",
+        ready_ns: u64 = "When the latest step became ready; 0 if none has.",
+        done_ns: u64 = "When the latest step was finished; 0 if none was.",
+        peer_wait_ns: u64 = "How long the transport held no step and would not accept the next.",
+        wire_ns: u64 = "How long the transport held at least one step.",
+        outcome: Outcome = "`ok` at its end, and `unfinished` before that.",
+    }
+    /// A call has not been enqueued after 0.3 s, as when NCCL waits to connect to a peer; or that is over.
+    40 call_stall CallStall {
+        comm: u64 = about!(comm),
+        rank: i32 = about!(rank),
+        func: Func = "The function: the first one, in a group.",
+        count: u64 = "The element count.",
+        age_ns: u64 = "How long ago it was called.",
+        over: bool = "Whether it has now been enqueued, or has returned.",
     }
 }

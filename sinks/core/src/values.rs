@@ -129,6 +129,16 @@ crate::declare::choices! {
         RecvGpuWait = "recv_gpu_wait",
     }
 
+    /// What shows that a kernel has begun.
+    Sign {
+        /// The GPU's own report of a kernel channel.
+        Kernel = "kernel",
+        /// Data to send that needs nothing from any other rank.
+        FirstSend = "first_send",
+        /// Nothing will. The time is that of the enqueue, and the kernel may begin much later.
+        Assumed = "assumed",
+    }
+
     /// Whose network event NCCL passed on.
     Transport {
         /// Ours.

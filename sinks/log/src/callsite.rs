@@ -73,11 +73,11 @@ fn level(kind: Kind) -> Level {
         Stall | Dropped => Level::WARN,
         Process | Rail | ConnOpen | ConnClose | CommOpen | CommClose => Level::INFO,
         Register | Deregister | SendStart | SendComplete | RecvStart | RecvComplete | OpStart
-        | OpComplete => Level::DEBUG,
+        | OpBegin | OpComplete | CallStall => Level::DEBUG,
         EagerSendStart | EagerSendComplete | EagerRecv | CtrlWriteStart | CtrlWriteComplete
         | CtrlRecv | WriteSegmentStart | WriteSegmentComplete | RecvSegmentComplete
         | FlushStart | FlushComplete | WaitStart | WaitComplete | PollGap | CallStart
         | ProxyOpStart | ProxyStepStart | ProxyStepState | NetPluginStart | SpanComplete
-        | KernelChannel => Level::TRACE,
+        | KernelChannel | ProxyOpSteps => Level::TRACE,
     }
 }

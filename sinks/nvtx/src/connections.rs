@@ -105,7 +105,12 @@ impl Connections {
             // These are shown by `operations`.
             Event::OpStart(_) | Event::ProxyOpStart(_) | Event::SpanComplete(_) => {}
             // NVTX stamps its own time, and these are known only afterwards.
-            Event::PollGap(_) | Event::OpComplete(_) | Event::KernelChannel(_) => {}
+            Event::PollGap(_)
+            | Event::OpComplete(_)
+            | Event::KernelChannel(_)
+            | Event::OpBegin(_)
+            | Event::ProxyOpSteps(_)
+            | Event::CallStall(_) => {}
             // These would add cost, and tell little that a timeline does not already show.
             Event::Process(_)
             | Event::Rail(_)

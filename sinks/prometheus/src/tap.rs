@@ -133,7 +133,10 @@ impl Tap for Counter {
             | Event::ProxyStepState(_)
             | Event::NetPluginStart(_)
             | Event::SpanComplete(_)
-            | Event::KernelChannel(_) => {}
+            | Event::KernelChannel(_)
+            | Event::OpBegin(_)
+            | Event::ProxyOpSteps(_)
+            | Event::CallStall(_) => {}
         }
     }
 }

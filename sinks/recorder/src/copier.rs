@@ -9,10 +9,15 @@ use fabtrace_dispatch::{Context, clock};
 use fabtrace_records::{Depth, EXTENSION, LiveFile, Liveness, Reason, Recording, leftovers};
 use fabtrace_rundir::RunDir;
 
+use crate::cores::CoreWaits;
+
 /// The pause after a copy doubles from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(30));
 /// How often to look for the end of a pause or a stall.
 const LOOK_AGAIN: Duration = Duration::from_millis(500);
+
+/// How often to ask how long the threads have waited for a core.
+const CORES_EVERY: Duration = Duration::from_millis(900);
 
 /// Each holds a sender whose drop tells that the command is done.
 pub(super) enum Command {
@@ -58,7 +63,12 @@ impl Copier {
     }
 
     pub(super) fn run(mut self, inbox: &Receiver<Command>) {
+        let (mut cores, mut cores_due) = (CoreWaits::default(), Instant::now());
         loop {
+            if Instant::now() >= cores_due {
+                self.file.store().wait_for_core(cores.longest_since_ns());
+                cores_due = Instant::now() + CORES_EVERY;
+            }
             match inbox.try_recv() {
                 Ok(Command::Flush(_done)) => self.copy_if_due(true),
                 Ok(Command::Stop(_done)) => return self.finish(),

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod copier;
+mod cores;
 
 use std::sync::{Arc, mpsc};
 use std::thread::Thread;

@@ -300,6 +300,11 @@ impl Writer<'_> {
             Event::KernelChannel(kernel) => [&mut kernel.start_ns, &mut kernel.end_ns]
                 .into_iter()
                 .for_each(correct),
+            Event::OpBegin(begin) => correct(&mut begin.begin_ns),
+            Event::ProxyOpSteps(steps) => [&mut steps.ready_ns, &mut steps.done_ns]
+                .into_iter()
+                .filter(|time_ns| **time_ns != 0)
+                .for_each(correct),
             Event::ConnOpen(open) if open.peer_rank < 0 => {
                 open.peer_rank = self.ranks.get(&open.peer_process).copied().unwrap_or(-1);
             }

@@ -14,7 +14,7 @@ use rustix::fs::OFlags;
 use tempfile::NamedTempFile;
 
 use crate::dump::{self, DUMP_MAGIC};
-use crate::layout::{LIVE_MAGIC, VERSION, header};
+use crate::layout::{self, LIVE_MAGIC, header};
 use crate::shared::cell;
 use crate::shared::mapping::Mapping;
 use crate::write::{Store, Writer};
@@ -35,11 +35,9 @@ pub enum LoadError {
     /// It is something else.
     #[error("it is not a fabtrace recorder file")]
     Foreign,
-    /// It has this version of the format.
-    #[error(
-        "it has format version {0}, and this release reads up to {VERSION}; use a later fabtrace"
-    )]
-    Newer(u64),
+    /// It has this version of its format, and this release reads up to that one.
+    #[error("it has format version {0}, and this release reads up to {1}; use a later fabtrace")]
+    Newer(u64, u64),
     /// Not even its process can be told.
     #[error("it is cut short or damaged before it names its process")]
     Damaged,
@@ -79,6 +77,9 @@ impl Recording {
             if let Event::Process(named) = record.event {
                 process = named;
             }
+            if last_ns != 0 && record.time_ns / 1_000_000_000 > last_ns / 1_000_000_000 {
+                store.beat(record.time_ns, record.time_ns);
+            }
             if Writer::INTEREST.contains(record.event.kind()) {
                 let new = || Writer::new(&store, record.source);
                 let writer = writers.entry(record.source).or_insert_with(new);
@@ -86,7 +87,7 @@ impl Recording {
             }
             (first_ns, last_ns) = (first_ns.min(record.time_ns), last_ns.max(record.time_ns));
         }
-        store.set(header::STARTED_NS, first_ns.min(last_ns));
+        store.set_started(first_ns.min(last_ns));
         store.beat(last_ns, last_ns);
         let mut recording = store.read(Depth::Everything).expect("it is whole");
         recording.process = process;
@@ -125,6 +126,11 @@ pub(crate) fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).custom_flags(flags).open(path)
 }
 
+pub(crate) fn wall_ns() -> u64 {
+    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH);
+    since_1970.unwrap_or_default().as_nanos() as u64
+}
+
 fn load(path: &Path, depth: Depth) -> Result<Recording, LoadError> {
     let mut file = open(path)?;
     let metadata = file.metadata()?;
@@ -137,9 +143,13 @@ fn load(path: &Path, depth: Depth) -> Result<Recording, LoadError> {
     if !LIVE_MAGIC.starts_with(magic) && !DUMP_MAGIC.starts_with(magic) {
         return Err(LoadError::Foreign);
     }
+    let known = match magic == DUMP_MAGIC {
+        true => dump::VERSION,
+        false => layout::VERSION,
+    };
     match version.try_into().map(u64::from_le_bytes) {
         Ok(0) | Err(_) => Err(LoadError::Damaged),
-        Ok(version) if version > VERSION => Err(LoadError::Newer(version)),
+        Ok(version) if version > known => Err(LoadError::Newer(version, known)),
         Ok(_) if metadata.len() > MAX_FILE_BYTES => Err(LoadError::TooLarge),
         Ok(_) if magic == DUMP_MAGIC => dump::read(BufReader::new(file), depth),
         Ok(_) => load_live(&file, depth),
@@ -148,9 +158,7 @@ fn load(path: &Path, depth: Depth) -> Result<Recording, LoadError> {
 
 fn load_live(file: &File, depth: Depth) -> Result<Recording, LoadError> {
     // Asked first: if the writer is dead by now, what is read next is final.
-    let held = liveness::is_held(file);
-    let since_1970 = SystemTime::now().duration_since(UNIX_EPOCH);
-    let taken_wall_ns = since_1970.unwrap_or_default().as_nanos() as u64;
+    let (held, taken_wall_ns) = (liveness::is_held(file), wall_ns());
     let mapping = Mapping::read_only(file)?;
     let words = mapping.words();
     let mut recording = live::read(words, depth)?;

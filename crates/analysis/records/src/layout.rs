@@ -1,14 +1,17 @@
-//! Version 1 of the live file, in 64-bit words. `docs/reference/file-formats.md` describes it.
+//! The live file, in 64-bit words. `docs/reference/file-formats.md` describes it.
 
-use fabtrace_sink::event::WaitFor;
+use fabtrace_sink::event::{OpBegin, Sign, WaitFor};
 use fabtrace_sink::{Event, Kind};
 
+use crate::beat::{self, Beat};
 use crate::shared::ring::{CHUNK_STATE, LINE_WORDS};
 use crate::shared::table::Region;
-use crate::{MAX_RAILS, Part};
+use crate::{MAX_RAILS, Part, digest};
 
 pub(crate) const LIVE_MAGIC: [u8; 8] = *b"FABTLIVE";
-pub(crate) const VERSION: u64 = 1;
+pub(crate) const VERSION: u64 = 2;
+/// The first version with checksums, heartbeats in a table, and the state of operations.
+pub(crate) const CHECKED: u64 = 2;
 
 /// The words of the header, after the magic and the version.
 pub(crate) mod header {
@@ -16,6 +19,7 @@ pub(crate) mod header {
     pub(crate) const PLACE: usize = 2;
     /// When the process began, in clock ticks since boot.
     pub(crate) const BIRTH: usize = 5;
+    /// These four words are in version 1 alone.
     pub(crate) const STARTED_NS: usize = 6;
     pub(crate) const HEARTBEAT_NS: usize = 7;
     /// The wall clock less the event clock. Unlike a second time, it fits any recent heartbeat.
@@ -25,6 +29,8 @@ pub(crate) mod header {
     pub(crate) const STALLS: usize = 11;
     pub(crate) const UNFINISHED: usize = 12;
     pub(crate) const OVERWRITTEN_NS: usize = 13;
+    /// Two words, written by another process.
+    pub(crate) const ENDING: usize = 14;
     /// A row of the directory follows for each table.
     pub(crate) const DIRECTORY: usize = 16;
     pub(crate) const WORDS: usize = 256;
@@ -39,6 +45,8 @@ pub(crate) mod row {
     pub(crate) const TICKETS: usize = 4;
     /// How many entries found no room.
     pub(crate) const MISSED: usize = 5;
+    /// Of the first four words.
+    pub(crate) const CHECKSUM: usize = 6;
     pub(crate) const WORDS: usize = 8;
 }
 
@@ -64,6 +72,14 @@ pub(crate) mod connection {
     pub(crate) const WORDS: usize = FAILED + 2;
 }
 
+/// The state of a communicator.
+pub(crate) mod communicator {
+    pub(crate) const CLOSED_NS: usize = 0;
+    /// Two words for each level.
+    pub(crate) const DIGESTS: usize = 1;
+    pub(crate) const WORDS: usize = DIGESTS + 2 * super::digest::LEVELS;
+}
+
 /// The rest of a total's state.
 pub(crate) mod total {
     pub(crate) const DEV: usize = super::counter::WORDS;
@@ -76,7 +92,7 @@ pub(crate) const SETTINGS_WORDS: usize = 1023;
 /// No table has more cells.
 pub(crate) const MAX_CELLS: usize = 1 << 20;
 
-/// The tables, in the order of the directory and of the file.
+/// The tables, in the order of the directory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TableId {
     Process,
@@ -91,10 +107,11 @@ pub(crate) enum TableId {
     Requests,
     Connections,
     Ring,
+    Beats,
 }
 
 impl TableId {
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::Process,
         Self::Settings,
         Self::Rails,
@@ -107,6 +124,7 @@ impl TableId {
         Self::Requests,
         Self::Connections,
         Self::Ring,
+        Self::Beats,
     ];
 
     /// Where its row of the directory begins.
@@ -127,12 +145,17 @@ impl TableId {
             Self::Requests => Part::Requests,
             Self::Connections => Part::Connections,
             Self::Ring => Part::Records,
+            Self::Beats => Part::Beats,
         }
     }
 
-    /// How many words of a cell come before its record.
-    pub(crate) const fn state_words(self) -> usize {
+    /// How many words of a cell come before its record, in this version of the format.
+    pub(crate) const fn state_words(self, version: u64) -> usize {
         match self {
+            Self::Communicators if version >= CHECKED => communicator::WORDS,
+            // When it began.
+            Self::Operations if version >= CHECKED => 1,
+            Self::Beats => Beat::WORDS,
             Self::Settings => SETTINGS_WORDS,
             Self::Connections => connection::WORDS,
             Self::Totals => total::WORDS,
@@ -147,7 +170,7 @@ impl TableId {
     fn shape(self, words: usize, left: usize) -> (usize, usize) {
         let holding = |kind: Kind| RECORD_HEAD + kind.words();
         let line_up =
-            |record: usize| (1 + self.state_words() + record).next_multiple_of(LINE_WORDS);
+            |record: usize| (1 + self.state_words(VERSION) + record).next_multiple_of(LINE_WORDS);
         let fixed = |cells, record| (cells, line_up(record));
         let share = |part, record| (words / part / line_up(record), line_up(record));
         match self {
@@ -156,11 +179,12 @@ impl TableId {
             Self::Rails => fixed(256, holding(Kind::Rail)),
             Self::Errors => fixed(32, holding(Kind::Error)),
             Self::Stalls => fixed(32, holding(Kind::Stall)),
-            Self::Communicators => share(128, holding(Kind::CommOpen)),
+            Self::Communicators => share(48, holding(Kind::CommOpen)),
             Self::Totals => share(64, 0),
             Self::Latest | Self::Operations => share(32, holding(Kind::OpStart)),
             Self::Requests => share(16, holding(Kind::SendStart).max(holding(Kind::RecvStart))),
             Self::Connections => share(8, holding(Kind::ConnOpen)),
+            Self::Beats => fixed(beat::CELLS, 0),
             Self::Ring => {
                 // Small files get small chunks, so that hundreds of sources still have one each.
                 let chunk = (left / 2048).next_power_of_two().clamp(128, 512);
@@ -172,8 +196,11 @@ impl TableId {
 
 /// Divides a file of `words` among the tables.
 pub(crate) fn plan(words: usize) -> [Region; TableId::ALL.len()] {
-    let mut offset = header::WORDS;
-    TableId::ALL.map(|id| {
+    let (mut regions, mut offset) = ([Region::default(); _], header::WORDS);
+    let mut order = TableId::ALL;
+    // The heartbeats come first, since a file that is cut short is of no use without them.
+    order.rotate_right(1);
+    for id in order {
         let (cells, cell_words) = id.shape(words, words - offset);
         let region = Region {
             tickets: id.row() + row::TICKETS,
@@ -182,11 +209,31 @@ pub(crate) fn plan(words: usize) -> [Region; TableId::ALL.len()] {
             cell_words,
         };
         offset += region.cells * cell_words;
-        region
-    })
+        regions[id as usize] = region;
+    }
+    regions
 }
 
-/// A record is its kind and number of fields, its time, and then the fields.
+/// A checksum of `words`, in the high half of a word. It is there to notice damage, and is quick
+/// enough for every event: its terms do not wait for each other.
+#[inline(always)]
+pub(crate) fn checksum(words: &[u64]) -> u64 {
+    let terms = (0..).zip(words).map(|(at, word)| word.rotate_left(at * 7));
+    let sum = terms.fold(0x9e37_79b9_7f4a_7c15, u64::wrapping_add);
+    (sum ^ sum << 32) & !u64::from(u32::MAX)
+}
+
+/// When an operation began, with its sign in the two lowest bits. It is 0 until then.
+pub(crate) fn pack_begin(begin: &OpBegin) -> u64 {
+    begin.begin_ns.max(4) & !3 | begin.sign as u64 & 3
+}
+
+pub(crate) fn unpack_begin(op: u64, word: u64) -> Option<OpBegin> {
+    let (begin_ns, sign) = (word & !3, choice(Sign::ALL, word & 3));
+    (word != 0).then_some(OpBegin { op, begin_ns, sign })
+}
+
+/// A record is a word with its kind, number of fields and checksum, its time, and then the fields.
 const RECORD_HEAD: usize = 2;
 pub(crate) type RecordBuffer = [u64; RECORD_HEAD + Event::MAX_WORDS];
 
@@ -195,6 +242,7 @@ pub(crate) fn encode<'a>(buffer: &'a mut RecordBuffer, time_ns: u64, event: &Eve
     let len = event.encode(&mut buffer[RECORD_HEAD..]);
     buffer[0] = event.kind() as u64 | (len as u64) << 8;
     buffer[1] = time_ns;
+    buffer[0] |= checksum(&buffer[1..RECORD_HEAD + len]) ^ buffer[0] << 32;
     &buffer[..RECORD_HEAD + len]
 }
 
@@ -207,11 +255,19 @@ pub(crate) struct RawRecord<'a> {
 }
 
 impl<'a> RawRecord<'a> {
-    /// Takes the first record off `words`, unless it is not whole.
-    pub(crate) fn take(words: &mut &'a [u64]) -> Option<Self> {
-        let (&[head, time_ns], rest) = words.split_first_chunk()?;
-        let len = u8::try_from(head >> 8).ok().filter(|&len| len > 0)?;
-        let (fields, rest) = rest.split_at_checked(len.into())?;
+    /// Takes the first record off `words`, unless it is cut or damaged.
+    pub(crate) fn take(words: &mut &'a [u64], version: u64) -> Option<Self> {
+        let (&head, rest) = words.split_first()?;
+        let (covered, rest) = rest.split_at_checked(1 + usize::from((head >> 8) as u8))?;
+        let (&time_ns, fields) = covered.split_first()?;
+        let shape = u64::from(head as u16);
+        let sum = match version {
+            CHECKED.. => checksum(covered) ^ shape << 32,
+            _ => 0,
+        };
+        if fields.is_empty() || head != shape | sum {
+            return None;
+        }
         *words = rest;
         Some(Self {
             kind: head as u8,

@@ -4,13 +4,17 @@
 //! each source. Any process may read that file at any instant, also after its writer was killed, as
 //! a [`Recording`]. A *dump* is a recording saved compactly.
 
+mod beat;
+mod digest;
 mod dump;
+mod ending;
 mod file;
 mod host;
 mod layout;
 pub mod leftovers;
 mod live;
 mod liveness;
+mod pace;
 mod recording;
 mod records;
 mod shared;
@@ -19,9 +23,12 @@ mod write;
 
 use std::time::Duration;
 
+pub use digest::Digest;
+pub use ending::{Ending, watch_for_end};
 use file::MAX_FILE_BYTES;
 pub use file::{Depth, LoadError, files_in};
 pub use host::{Copied, Dump, snapshot, survey};
+pub use pace::{Pace, Pacer, REST_CLASSES};
 pub use recording::*;
 pub use records::Records;
 pub use write::{LiveFile, Store, Writer};

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 
 use fabtrace_sink::Event;
-use fabtrace_sink::event::{Direction, Fault, OpStart, Outcome};
+use fabtrace_sink::event::{Direction, Fault, OpBegin, OpStart, Outcome};
 
+use crate::beat::Beat;
 use crate::layout::{
-    MAX_CELLS, Progress, RawRecord, TableId, choice, connection, counter, header, row, total,
+    self, CHECKED, MAX_CELLS, Progress, RawRecord, TableId, choice, communicator, connection,
+    counter, header, row, total,
 };
 use crate::records::RecordsBuilder;
 use crate::shared::cell::{self, Cell, Found};
@@ -15,8 +17,8 @@ use crate::shared::ring;
 use crate::shared::ring::LINE_WORDS;
 use crate::shared::table::Region;
 use crate::{
-    Communicator, Connection, Counters, Depth, Gap, Liveness, LoadError, Loss, Moment, Part,
-    Recording, Records, Request, Timed, Total, series,
+    Communicator, Connection, Counters, Depth, Digest, Ending, Gap, Liveness, LoadError, Loss,
+    Moment, Part, Recording, Records, Request, Timed, Total, series,
 };
 
 /// A busy cell is whole again within nanoseconds, unless its writer lost the CPU or died.
@@ -31,6 +33,7 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
     }
     let mut reader = Reader {
         words,
+        version: cell::acquire(&words[1]),
         gaps: Vec::new(),
     };
     macro_rules! events {
@@ -42,15 +45,19 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
         };
     }
     let process = events!(Process, Process).pop();
+    let process = process.ok_or(LoadError::Damaged)?.event;
+    let (operations, begun): (_, Vec<_>) =
+        (reader.table(TableId::Operations, operation).into_iter()).unzip();
     let mut recording = Recording {
-        process: process.ok_or(LoadError::Damaged)?.event,
+        process,
         settings: reader.table(TableId::Settings, settings).concat(),
         rails: (events!(Rails, Rail).iter().map(|rail| rail.event)).collect(),
         errors: by_time(events!(Errors, Error)),
         stalls: by_time(events!(Stalls, Stall)),
         // Work is read before its owner, which is therefore found however new the work is.
         requests: reader.table(TableId::Requests, request),
-        operations: by_time(events!(Operations, OpStart)),
+        operations: by_time(operations),
+        begun: begun.into_iter().flatten().collect(),
         latest: by_time(newest_of_each_series(events!(Latest, OpStart))),
         connections: reader.table(TableId::Connections, connection),
         communicators: reader.table(TableId::Communicators, communicator),
@@ -59,10 +66,20 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
             Depth::Tables => Records::default(),
             Depth::Everything => reader.records(),
         },
-        // After the records, so that it covers those overwritten meanwhile.
-        moment: reader.moment(),
-        gaps: reader.gaps,
+        ..Recording::default()
     };
+    // After the records, so that it covers those overwritten meanwhile.
+    let beats = reader.beats();
+    recording.moment = reader.moment(beats.last().ok_or(LoadError::Damaged)?);
+    let paced = beats.iter().filter(|beat| beat.pace.operations > 0);
+    recording.paces = Vec::from_iter(paced.map(|beat| Timed {
+        time_ns: beat.time_ns,
+        event: beat.pace,
+    }));
+    recording
+        .begun
+        .sort_by_key(|begin| (begin.begin_ns, begin.op));
+    recording.gaps = reader.gaps;
     recording.requests.sort_by_key(|r| (r.started_ns, r.msg));
     recording.connections.sort_by_key(|conn| conn.opened_ns);
     recording.communicators.sort_by_key(|comm| comm.opened_ns);
@@ -71,6 +88,7 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
 
 struct Reader<'a> {
     words: &'a [AtomicU64],
+    version: u64,
     gaps: Vec<Gap>,
 }
 
@@ -79,6 +97,7 @@ struct Reader<'a> {
 struct Entry<'a> {
     state: &'a [u64],
     record: &'a [u64],
+    version: u64,
 }
 
 impl Reader<'_> {
@@ -92,18 +111,35 @@ impl Reader<'_> {
         }
     }
 
-    fn moment(&self) -> Moment {
-        let heartbeat_ns = self.word(header::HEARTBEAT_NS);
-        let heartbeat_wall_ns = heartbeat_ns.wrapping_add(self.word(header::WALL_OFFSET_NS));
+    /// The heartbeats on record, oldest first. Version 1 has the latest in its header.
+    fn beats(&mut self) -> Vec<Beat> {
+        if self.version < CHECKED {
+            let time_ns = self.word(header::HEARTBEAT_NS);
+            return vec![Beat {
+                time_ns,
+                wall_ns: time_ns.wrapping_add(self.word(header::WALL_OFFSET_NS)),
+                started_ns: self.word(header::STARTED_NS),
+                exited: self.word(header::EXITED),
+                ..Beat::default()
+            }];
+        }
+        let mut beats = self.table(TableId::Beats, |entry| Beat::unpack(entry.state));
+        beats.sort_by_key(|beat| beat.number);
+        beats.dedup_by_key(|beat| beat.number);
+        beats
+    }
+
+    fn moment(&self, beat: &Beat) -> Moment {
         Moment {
-            liveness: match self.word(header::EXITED) {
+            liveness: match beat.exited {
                 0 => Liveness::Unknown,
                 _ => Liveness::Exited,
             },
-            taken_wall_ns: heartbeat_wall_ns,
-            started_ns: self.word(header::STARTED_NS),
-            heartbeat_ns,
-            heartbeat_wall_ns,
+            taken_wall_ns: beat.wall_ns,
+            started_ns: beat.started_ns,
+            heartbeat_ns: beat.time_ns,
+            heartbeat_wall_ns: beat.wall_ns,
+            ending: Ending::unpack([0, 1].map(|at| self.word(header::ENDING + at))),
             overwritten_ns: self.word(header::OVERWRITTEN_NS),
             errors: self.word(header::ERRORS),
             stalls: self.word(header::STALLS),
@@ -114,16 +150,19 @@ impl Reader<'_> {
 
     /// The part of a table that lies within the file, and the size of its cells' state.
     fn region(&mut self, id: TableId) -> Option<(Region, usize)> {
-        let [offset, cells, cell_words, state_words] =
-            [row::OFFSET, row::CELLS, row::CELL_WORDS, row::STATE_WORDS]
-                .map(|at| self.word(id.row() + at) as usize);
+        let shape = [row::OFFSET, row::CELLS, row::CELL_WORDS, row::STATE_WORDS];
+        let shape = shape.map(|at| self.word(id.row() + at));
+        let [offset, cells, cell_words, state_words] = shape.map(|word| word as usize);
+        let is_damaged = self.version >= CHECKED
+            && self.word(id.row() + row::CHECKSUM) != layout::checksum(&shape);
         let lacks = |loss| Gap {
             part: id.part(),
             loss,
             count: 0,
         };
-        if !(LINE_WORDS..=MAX_CELL_WORDS).contains(&cell_words)
-            || !(id.state_words()..cell_words).contains(&state_words)
+        if is_damaged
+            || !(LINE_WORDS..=MAX_CELL_WORDS).contains(&cell_words)
+            || !(id.state_words(self.version)..cell_words).contains(&state_words)
             || !(1..=MAX_CELLS).contains(&cells)
             || offset < header::WORDS
         {
@@ -139,8 +178,29 @@ impl Reader<'_> {
         if region.cells < cells {
             self.gaps.push(lacks(Loss::Cut));
         }
+        self.gap(id.part(), Loss::Torn, self.misplaced(region));
         self.gap(id.part(), Loss::Full, self.word(id.row() + row::MISSED));
         Some((region, state_words))
+    }
+
+    /// Counts the cells that were claimed and hold only zeros, and one that is written unclaimed.
+    fn misplaced(&self, region: Region) -> u64 {
+        if self.version < CHECKED {
+            return 0;
+        }
+        let is_blank = |&offset: &usize| Cell::at(self.words, offset).is_blank();
+        let count = |_| {
+            let tickets = self.word(region.tickets);
+            let next = region.used(u64::MAX).nth(tickets as usize);
+            let is_unclaimed = next.is_some_and(|next| !is_blank(&next));
+            region.used(tickets).filter(is_blank).count() as u64 + u64::from(is_unclaimed)
+        };
+        // A writer may be between its claim and its write.
+        let counts = (0..ATTEMPTS).map(count).take_while(|&count| count > 0);
+        counts
+            .enumerate()
+            .nth(ATTEMPTS - 1)
+            .map_or(0, |(_, count)| count)
     }
 
     fn table<T>(&mut self, id: TableId, parse: impl Fn(Entry<'_>) -> Option<T>) -> Vec<T> {
@@ -155,7 +215,12 @@ impl Reader<'_> {
                 Some(Found::Empty) => continue,
                 Some(Found::Full(body)) => {
                     let (state, record) = body.split_at(state_words);
-                    parse(Entry { state, record })
+                    let version = self.version;
+                    parse(Entry {
+                        state,
+                        record,
+                        version,
+                    })
                 }
                 Some(Found::Torn) | None => None,
             };
@@ -176,7 +241,7 @@ impl Reader<'_> {
             // Sorting by the latest time so far keeps a source's order even if its times step back.
             let latest_ns = latest_ns.entry(chunk.source).or_insert(0);
             let mut words = &chunk.records[..];
-            while let Some(record) = RawRecord::take(&mut words) {
+            while let Some(record) = RawRecord::take(&mut words, self.version) {
                 *latest_ns = record.time_ns.max(*latest_ns);
                 found.push((*latest_ns, chunk.source, record));
             }
@@ -200,7 +265,7 @@ impl Reader<'_> {
 
 impl Entry<'_> {
     fn event(mut self) -> Option<(u64, Event)> {
-        let record = RawRecord::take(&mut self.record)?;
+        let record = RawRecord::take(&mut self.record, self.version)?;
         Some((record.time_ns, record.event()?))
     }
 
@@ -257,6 +322,14 @@ fn request(entry: Entry<'_>) -> Option<Request> {
     })
 }
 
+fn operation(entry: Entry<'_>) -> Option<(Timed<OpStart>, Option<OpBegin>)> {
+    let (time_ns, Event::OpStart(event)) = entry.event()? else {
+        return None;
+    };
+    let begin = (entry.state.first()).and_then(|&word| layout::unpack_begin(event.op, word));
+    Some((Timed { time_ns, event }, begin))
+}
+
 fn connection(entry: Entry<'_>) -> Option<Connection> {
     let (opened_ns, Event::ConnOpen(open)) = entry.event()? else {
         return None;
@@ -279,7 +352,11 @@ fn communicator(entry: Entry<'_>) -> Option<Communicator> {
     Some(Communicator {
         open,
         opened_ns,
-        closed_ns: Some(entry.state[0]).filter(|&time_ns| time_ns != 0),
+        closed_ns: Some(entry.state[communicator::CLOSED_NS]).filter(|&time_ns| time_ns != 0),
+        digests: std::array::from_fn(|level| {
+            let words = entry.state.get(communicator::DIGESTS + 2 * level..)?;
+            Digest::unpack(*words.first_chunk()?)
+        }),
     })
 }
 

@@ -30,23 +30,47 @@ pub(crate) fn is_held(file: &File) -> Option<bool> {
 
 /// When this process began, in clock ticks since boot.
 pub(crate) fn own_birth() -> u64 {
-    stat("self").map_or(0, |(_, birth)| birth)
+    read_stat("self").map_or(0, |stat| stat.birth)
 }
 
 /// The state of a process that holds its lock. One that `/proc` does not show counts as running.
 pub(crate) fn of_holder(pid: u32, birth: u64) -> Liveness {
-    match stat(&pid.to_string()) {
-        Some((b'T' | b't', found)) if found == birth => Liveness::Stopped,
+    match stat(pid, birth) {
+        Some(stat) if stat.is_stopped => Liveness::Stopped,
         _ => Liveness::Running,
     }
 }
 
-/// A process's state letter and birth.
-fn stat(pid: &str) -> Option<(u8, u64)> {
+/// What `/proc` says of a process.
+#[derive(Debug)]
+pub(crate) struct Stat {
+    birth: u64,
+    is_stopped: bool,
+    pub(crate) is_ending: bool,
+    /// As `wait` will give it.
+    pub(crate) status: u32,
+}
+
+/// The process with this id and birth, unless it is gone.
+pub(crate) fn stat(pid: u32, birth: u64) -> Option<Stat> {
+    read_stat(&pid.to_string()).filter(|stat| stat.birth == birth)
+}
+
+fn read_stat(pid: &str) -> Option<Stat> {
+    const PF_EXITING: u64 = 4;
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     // The fields follow the command's name, which may hold any byte.
     let fields = stat.rsplit(|&byte| byte == b')').next()?;
-    let mut fields = str::from_utf8(fields).ok()?.split_ascii_whitespace();
-    let state = fields.next()?.bytes().next()?;
-    Some((state, fields.nth(18)?.parse().ok()?))
+    let fields: Vec<&str> = str::from_utf8(fields)
+        .ok()?
+        .split_ascii_whitespace()
+        .collect();
+    // By the field's number in proc_pid_stat(5).
+    let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
+    Some(Stat {
+        birth: number(22)?,
+        is_stopped: matches!(*fields.first()?, "T" | "t"),
+        is_ending: number(9)? & PF_EXITING != 0,
+        status: number(52).unwrap_or(0) as u32,
+    })
 }

@@ -5,11 +5,11 @@
 use std::fmt;
 
 use fabtrace_sink::event::{
-    CommOpen, ConnOpen, Direction, Error, Fault, Func, OpStart, Outcome, Process, Rail, Stall,
-    WaitFor,
+    CommOpen, ConnOpen, Direction, Error, Fault, Func, OpBegin, OpStart, Outcome, Process, Rail,
+    Stall, WaitFor,
 };
 
-use crate::Records;
+use crate::{Digest, Ending, Pace, Records};
 
 /// The most rails that a device has.
 pub const MAX_RAILS: usize = 4;
@@ -42,9 +42,13 @@ pub struct Recording {
     pub requests: Vec<Request>,
     /// Its open collectives and P2p operations, oldest first.
     pub operations: Vec<Timed<OpStart>>,
+    /// The beginnings of those open operations whose kernel has begun.
+    pub begun: Vec<OpBegin>,
     /// The last operation to start for each communicator, rank, function and P2p peer, oldest
     /// first. It has ended unless it is also in `operations`.
     pub latest: Vec<Timed<OpStart>>,
+    /// Its sums at the last heartbeat and at some earlier ones, oldest first.
+    pub paces: Vec<Timed<Pace>>,
     /// Its latest events.
     pub records: Records,
     /// What is missing, beyond the old events that the ring has overwritten.
@@ -94,6 +98,8 @@ pub struct Moment {
     pub stalls: u64,
     /// How many operations were given up before they ended.
     pub unfinished: u64,
+    /// How the process ended, if `fabtrace run` saw it.
+    pub ending: Option<Ending>,
 }
 
 impl Moment {
@@ -256,6 +262,8 @@ pub struct Communicator {
     pub opened_ns: u64,
     /// When it was left.
     pub closed_ns: Option<u64>,
+    /// Digests of this rank's collectives, at some round counts.
+    pub digests: [Option<Digest>; crate::digest::LEVELS],
 }
 
 /// An open send, or one buffer of an open receive.
@@ -327,6 +335,8 @@ named! {
         Latest = "latest operations",
         /// [`Recording::records`].
         Records = "events",
+        /// [`Recording::paces`].
+        Beats = "heartbeats",
     }
 
     /// Why entries are missing.

@@ -91,7 +91,8 @@ impl FromIterator<Record> for Records {
         let (mut builder, mut buffer) = (RecordsBuilder::default(), [0; _]);
         for record in records {
             let mut words = layout::encode(&mut buffer, record.time_ns, &record.event);
-            let raw = RawRecord::take(&mut words).expect("an encoded record is whole");
+            let raw =
+                RawRecord::take(&mut words, layout::VERSION).expect("an encoded record is whole");
             builder.push(record.source, raw);
         }
         builder.finish().0

@@ -117,8 +117,9 @@ settings! {
     /// Size of each queue between a traffic thread and a sink that formats or writes. Events that
     /// find it full are dropped and counted.
     Sink "QUEUE_SIZE" queue_size: usize = "4MiB", parse::size(4 * KIB..=GIB);
-    /// Ask NCCL for kernel-channel events, which cost the most of all profiler events.
-    Sink "KERNEL_EVENTS" kernel_events: bool = "off", parse::switch;
+    /// Ask NCCL when each kernel begins and ends, which a diagnosis needs inside a host and under
+    /// CUDA graphs. `auto` does so if a sink that wants operations is on from the start.
+    Sink "KERNEL_EVENTS" kernel_events: Option<bool> = "auto", parse::unless(&["auto"], parse::switch);
     /// `PER_COMM` groups NVTX ranges by connection, `PER_DEV` by device rail.
     Sink "NVTX_TRACE_DIMENSION" (aliased) nvtx_dimension: NvtxDimension = "PER_COMM",
         parse::choice(&[("PER_COMM", NvtxDimension::PerComm), ("PER_DEV", NvtxDimension::PerDev)]);

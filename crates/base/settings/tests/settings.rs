@@ -49,7 +49,7 @@ fn switches_durations_choices_and_lists_are_too() {
         ("Off\r", false),
         ("no", false),
     ] {
-        assert_eq!(read("KERNEL_EVENTS", value).kernel_events, expected);
+        assert_eq!(read("KERNEL_EVENTS", value).kernel_events, Some(expected));
     }
     for (value, millis) in [
         ("5s", 5000),

@@ -18,6 +18,13 @@ const RANK_VARIABLES: &[&str] = &[
     "PMI_RANK",
     "SLURM_PROCID",
 ];
+/// The same launchers' counts of ranks.
+const SIZE_VARIABLES: &[&str] = &[
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+];
 const JOB_VARIABLES: &[&str] = &[
     "SLURM_JOB_ID",
     "PBS_JOBID",
@@ -53,6 +60,9 @@ impl Context {
             host: Text::from_bytes(rustix::system::uname().nodename().to_bytes()),
             job: first(JOB_VARIABLES).unwrap_or_default().as_str().into(),
             version: env!("CARGO_PKG_VERSION").into(),
+            ranks: first(SIZE_VARIABLES)
+                .and_then(|ranks| ranks.trim().parse().ok())
+                .unwrap_or(0),
         };
         let hub = Hub::new();
         hub.announce(process);

@@ -27,6 +27,7 @@ pub unsafe fn communicator(
         nodes: unsigned(nodes),
         ranks: unsigned(ranks),
         rank,
+        nccl: 0,
     }
 }
 

@@ -17,9 +17,6 @@ pub(crate) const SLOTS: usize = 1 << SLOT_BITS;
 pub(crate) const MAX_SERIAL: u32 = (1 << SERIAL_BITS) - 1;
 
 /// What an id names.
-///
-/// While no sink wants proxy operations or steps, theirs is the operation's id under another tag.
-/// They then need no record, and a request is joined with no lock and no look-up.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Tag {
     /// Not one of ours.
@@ -30,9 +27,12 @@ pub(crate) enum Tag {
     /// ended, so the id itself must say so. Its serial number is 0 if it has no span.
     Captured,
     Context,
-    BareProxyOp,
-    BareFirstStep,
-    BareStep,
+    /// A group of calls that has no span.
+    BareGroup,
+    /// A step that has no span. It has the serial number of its proxy operation.
+    BareSend,
+    /// The same for a receive, whose stop is of no use.
+    BareRecv,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -63,15 +63,6 @@ impl Id {
         }
     }
 
-    /// The id of a step of this operation that has no span.
-    #[inline]
-    pub(crate) fn bare_step(self, step: u32) -> Self {
-        self.retag(match step {
-            0 => Tag::BareFirstStep,
-            _ => Tag::BareStep,
-        })
-    }
-
     #[inline]
     pub(crate) fn tag(self) -> Tag {
         match self.0 >> TAG_SHIFT {
@@ -80,9 +71,9 @@ impl Id {
             2 => Tag::Span,
             3 => Tag::Captured,
             4 => Tag::Context,
-            5 => Tag::BareProxyOp,
-            6 => Tag::BareFirstStep,
-            _ => Tag::BareStep,
+            5 => Tag::BareGroup,
+            6 => Tag::BareSend,
+            _ => Tag::BareRecv,
         }
     }
 
@@ -144,7 +135,7 @@ mod tests {
     fn the_largest_fields_do_not_spill_into_each_other() {
         let pid = (1 << PID_BITS) - 1;
         let home = Id::home(pid, SLOTS - 1);
-        for tag in [Tag::Op, Tag::Captured, Tag::Context, Tag::BareStep] {
+        for tag in [Tag::Op, Tag::Captured, Tag::Context, Tag::BareRecv] {
             let id = home.with(tag, MAX_SERIAL);
             assert_eq!((id.tag(), id.slot()), (tag, SLOTS - 1));
             assert_eq!(id.serial_at(home), Some(MAX_SERIAL));

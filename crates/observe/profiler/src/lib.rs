@@ -4,6 +4,7 @@
 //! follows a pointer. [`Profiler`] gives each to its communicator's tracker, which works out when
 //! an operation has ended and emits the events. [`join`] is the contract with the transport.
 
+mod caller;
 pub mod decode;
 mod gpu_clock;
 mod id;
@@ -15,6 +16,7 @@ mod profiler;
 mod report;
 mod skew;
 mod span;
+mod steps;
 mod table;
 mod tracker;
 

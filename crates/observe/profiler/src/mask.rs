@@ -6,10 +6,16 @@ use fabtrace_sink::{Interest, Kind};
 use nccl_abi::profiler::kind;
 
 pub(crate) const STEPS: Interest = Interest::of(&[Kind::ProxyStepStart, Kind::ProxyStepState]);
-/// The events that need a record of each proxy operation.
-pub(crate) const PROXY: Interest =
-    STEPS.union(Interest::of(&[Kind::ProxyOpStart, Kind::NetPluginStart]));
-const OPERATIONS: Interest = PROXY.union(Interest::of(&[Kind::OpStart, Kind::OpComplete]));
+const OPERATIONS: Interest = STEPS.union(Interest::of(&[
+    Kind::OpStart,
+    Kind::OpBegin,
+    Kind::OpComplete,
+    Kind::ProxyOpStart,
+    Kind::ProxyOpSteps,
+    Kind::NetPluginStart,
+]));
+/// The events that are worked out from the steps.
+const SUMS: Interest = Interest::of(&[Kind::OpBegin, Kind::OpComplete, Kind::ProxyOpSteps]);
 const REQUESTS: Interest = Interest::of(&[
     Kind::SendStart,
     Kind::SendComplete,
@@ -22,17 +28,28 @@ pub(crate) fn overlap(wanted: Interest, kinds: Interest) -> bool {
     wanted.bits() & kinds.bits() != 0
 }
 
+/// Whether these sinks have a use for kernel events.
+pub(crate) fn uses_kernels(wanted: Interest) -> bool {
+    overlap(wanted, OPERATIONS) || wanted.contains(Kind::KernelChannel)
+}
+
 /// NCCL's activation mask.
+///
+/// Kernel events are asked for always or never. NCCL finds a kernel's times by counting, and after
+/// an operation without them it would report another kernel's, or wait for one that never comes.
 pub(crate) fn mask(wanted: Interest, kernel_events: bool) -> c_int {
     let mut mask = 0;
     // NCCL never says which mask an operation got, so all of them get the same kinds of child.
-    if overlap(wanted, OPERATIONS) || kernel_events && wanted.contains(Kind::KernelChannel) {
+    if overlap(wanted, OPERATIONS) || kernel_events {
         mask |= kind::COLL | kind::P2P | kind::PROXY_OP;
-        if kernel_events {
-            mask |= kind::KERNEL_CH;
-        }
     }
-    if overlap(wanted, STEPS) || wanted.contains(Kind::OpComplete) {
+    if kernel_events {
+        mask |= kind::KERNEL_CH;
+    }
+    if wanted.contains(Kind::CallStall) {
+        mask |= kind::GROUP_API | kind::COLL_API | kind::P2P_API;
+    }
+    if overlap(wanted, STEPS.union(SUMS)) {
         mask |= kind::PROXY_STEP;
     }
     // A request's `op` means nothing without the `op_start` that it names.

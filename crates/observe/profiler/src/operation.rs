@@ -62,6 +62,8 @@ pub(crate) struct Operation {
 
     pub(crate) start_ns: u64,
     pub(crate) enqueued: bool,
+    /// Its `op_begin` has been emitted.
+    pub(crate) begun: bool,
     pub(crate) active_ns: u64,
     /// When it was enqueued, and then when a child last ended.
     pub(crate) end_ns: u64,
@@ -81,14 +83,17 @@ pub(crate) struct Operation {
 impl Operation {
     pub(crate) fn new(task: &Task<'_>, comm: &Communicator, kernel_events: bool) -> Self {
         let is_p2p = task.seq.is_none();
+        // Symmetric-memory kernels have no channels and no proxy operations.
+        let is_symmetric = !is_p2p && task.channels == 0;
         let network = match task.algorithm {
             _ if is_p2p && task.peer == comm.rank => Network::Never,
             "COLLNET_DIRECT" | "COLLNET_CHAIN" | "NVLS" => Network::Hidden,
+            _ if is_symmetric => Network::Possible,
             _ if comm.nodes > 1 && comm.nodes == comm.ranks => Network::Certain,
             _ => Network::Possible,
         };
         let channels = task.channels.max(1);
-        let has_kernels = kernel_events && network != Network::Never;
+        let has_kernels = kernel_events && network != Network::Never && !is_symmetric;
         Self {
             func: task.func,
             bytes: task.bytes(),

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Once};
+use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use fabtrace_dispatch::{Emitter, Hub};
 use fabtrace_guest::lock;
 use fabtrace_sink::Kind;
-use fabtrace_sink::event::Direction;
+use fabtrace_sink::event::{Direction, SpanKind};
 use nccl_abi::profiler::Handle;
 
 use crate::id::{Id, MAX_SERIAL, SLOTS, Tag};
 use crate::mask::{self, overlap};
-use crate::operations::Operations;
-use crate::report::{Communicator, ProxyOp, Start, State, Transfer, What};
+use crate::report::{Call, Communicator, ProxyOp, Start, State, Transfer, What};
+use crate::steps::Steps;
 use crate::tracker::{Serials, Tracker};
 
 /// The slot for the sends that this process's proxies make for other processes, under PXN.
@@ -44,7 +44,8 @@ struct Registry {
 pub struct Profiler {
     hub: Arc<Hub>,
     pid: u32,
-    kernel_events: bool,
+    /// Settled at the first communicator, unless the user has chosen.
+    kernel_events: OnceLock<bool>,
     slots: Box<[Slot; SLOTS]>,
     /// Taken before any slot.
     registry: Mutex<Registry>,
@@ -52,12 +53,12 @@ pub struct Profiler {
 
 impl Profiler {
     /// A profiler that emits on `hub`, for the process `pid`.
-    pub fn new(hub: &Arc<Hub>, pid: u32, kernel_events: bool) -> Self {
+    pub fn new(hub: &Arc<Hub>, pid: u32, kernel_events: Option<bool>) -> Self {
         let slots: Box<[Slot]> = (0..SLOTS).map(|_| Slot::default()).collect();
         Self {
             hub: Arc::clone(hub),
             pid,
-            kernel_events,
+            kernel_events: kernel_events.map(OnceLock::from).unwrap_or_default(),
             slots: slots.try_into().expect("there are `SLOTS` of them"),
             registry: Mutex::default(),
         }
@@ -105,10 +106,7 @@ impl Profiler {
     pub fn start(&self, context: Handle, start: Start<'_>) -> Handle {
         let (context, parent) = (Id::from(context), Id::from(start.parent));
         let id = match start.what {
-            What::Call(call) if self.hub.interest().contains(Kind::CallStart) => {
-                self.in_context(context, |tracker| tracker.call(parent, &call))
-            }
-            What::Call(call) => call.captured.then(|| context.with(Tag::Captured, 0)),
+            What::Call(call) => self.call(context, parent, &call),
             What::Task(task) => self.in_context(context, |tracker| tracker.task(parent, &task)),
             What::ProxyOp(proxy_op) => Some(self.proxy_op(context, parent, &proxy_op)),
             What::Step(step) => self.step(parent, step),
@@ -126,8 +124,8 @@ impl Profiler {
     pub fn state(&self, handle: Handle, news: State) {
         let id = Id::from(handle);
         let matters = match (id.tag(), news) {
-            (Tag::BareFirstStep, State::Step(state, _)) => Operations::times_gpu(state),
-            (tag, _) => matches!(tag, Tag::BareProxyOp | Tag::Span),
+            (Tag::BareSend | Tag::BareRecv, State::Step(state, _)) => Steps::counts(state),
+            (tag, _) => tag == Tag::Span,
         };
         if matters {
             self.at_home(id, |tracker| tracker.state(id, news));
@@ -138,7 +136,7 @@ impl Profiler {
     #[inline(always)]
     pub fn stop(&self, handle: Handle) {
         let id = Id::from(handle);
-        if !matches!(id.tag(), Tag::BareFirstStep | Tag::BareStep) {
+        if id.tag() != Tag::BareRecv {
             self.at_home(id, |tracker| tracker.stop(id));
         }
     }
@@ -161,48 +159,53 @@ impl Profiler {
         self.each_tracker(&lock(&self.registry), Tracker::abandon);
     }
 
+    fn call(&self, context: Id, parent: Id, call: &Call<'_>) -> Option<Id> {
+        let wanted = self.hub.interest();
+        let is_watched = wanted.contains(Kind::CallStall) && !call.captured;
+        // Only the communicator that was called first in a group hears of the group's end.
+        if is_watched
+            && matches!(call.kind, SpanKind::CollApi | SpanKind::P2pApi)
+            && parent.serial_at(context.with(Tag::None, 0)).is_some()
+        {
+            self.in_context(context, |tracker| tracker.enter_call(call));
+        }
+        if wanted.contains(Kind::CallStart) {
+            self.in_context(context, |tracker| tracker.call(parent, call))
+        } else if is_watched && call.kind == SpanKind::GroupApi {
+            Some(context.with(Tag::BareGroup, 0))
+        } else {
+            call.captured.then(|| context.with(Tag::Captured, 0))
+        }
+    }
+
     fn proxy_op(&self, context: Id, parent: Id, proxy_op: &ProxyOp) -> Id {
         let op = operation(parent, proxy_op.pid);
-        let is_shown = overlap(self.hub.interest(), mask::PROXY);
-        let start = |tracker: &mut Tracker| tracker.proxy_op(op, proxy_op, is_shown);
+        let start = |tracker: &mut Tracker| tracker.proxy_op(op, proxy_op);
         let own = (proxy_op.pid == self.pid).then(|| self.in_context(context, start));
-        match own.flatten() {
-            Some(id) => id,
-            None if is_shown => self.as_guest(start),
-            None => op.retag(Tag::BareProxyOp),
-        }
+        own.flatten().unwrap_or_else(|| self.as_guest(start))
     }
 
     /// Under PXN a step's context is another process's, so only its parent can be trusted.
     #[inline(always)]
     fn step(&self, parent: Id, step: u32) -> Option<Id> {
-        match parent.tag() {
-            Tag::BareProxyOp => Some(parent.bare_step(step)),
-            Tag::Span => {
-                let is_shown = overlap(self.hub.interest(), mask::STEPS);
-                self.at_home(parent, |tracker| tracker.step(parent, step, is_shown))
-            }
-            _ => None,
-        }
+        let is_shown = overlap(self.hub.interest(), mask::STEPS);
+        let start = |tracker: &mut Tracker| tracker.step(parent, step, is_shown);
+        (parent.tag() == Tag::Span).then(|| self.at_home(parent, start))?
     }
 
     #[inline(always)]
     fn transfer(&self, context: Id, parent: Id, mut transfer: Transfer<'_>) -> Option<Id> {
         let mut op = Id::NONE;
         let mut id = None;
-        match parent.tag() {
-            Tag::BareFirstStep | Tag::BareStep => op = parent.retag(Tag::Op),
-            Tag::Span => {
-                id = self.at_home(parent, |tracker| {
-                    let direction;
-                    (op, direction) = tracker.origin(parent).unwrap_or_default();
-                    if transfer.direction == Direction::Unknown {
-                        transfer.direction = direction;
-                    }
-                    tracker.transfer(parent, op, &transfer)
-                });
-            }
-            _ => {}
+        if matches!(parent.tag(), Tag::Span | Tag::BareSend | Tag::BareRecv) {
+            id = self.at_home(parent, |tracker| {
+                let direction;
+                (op, direction) = tracker.origin(parent).unwrap_or_default();
+                if transfer.direction == Direction::Unknown {
+                    transfer.direction = direction;
+                }
+                tracker.transfer(parent, op, &transfer)
+            });
         }
         if id.is_none() && self.hub.interest().contains(Kind::NetPluginStart) {
             let start = |tracker: &mut Tracker| tracker.transfer(Id::NONE, op, &transfer);
@@ -216,7 +219,11 @@ impl Profiler {
     }
 
     fn mask(&self) -> i32 {
-        mask::mask(self.hub.interest(), self.kernel_events)
+        mask::mask(self.hub.interest(), self.kernel_events())
+    }
+
+    fn kernel_events(&self) -> bool {
+        *(self.kernel_events).get_or_init(|| mask::uses_kernels(self.hub.interest()))
     }
 
     fn in_context<T>(&self, context: Id, act: impl FnOnce(&mut Tracker) -> T) -> Option<T> {
@@ -256,7 +263,7 @@ impl Profiler {
         latest: Serials,
     ) -> Box<Tracker> {
         let (home, out) = (Id::home(self.pid, slot), Emitter::new(&self.hub));
-        Box::new(Tracker::new(home, comm, out, self.kernel_events, latest))
+        Box::new(Tracker::new(home, comm, out, self.kernel_events(), latest))
     }
 
     fn vacate(&self, slot: usize) {

@@ -17,6 +17,8 @@ pub struct Communicator {
     pub ranks: u32,
     /// This one.
     pub rank: i32,
+    /// The release of NCCL, such as 23102; 0 if not known.
+    pub nccl: u32,
 }
 
 /// An event that is starting. It borrows from NCCL's descriptor.

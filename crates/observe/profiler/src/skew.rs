@@ -7,11 +7,18 @@
 
 use std::sync::Once;
 
+/// The first release of NCCL that counts alike on both sides.
+pub(crate) const MENDED_IN: u32 = 23100;
+
 /// A set of channels. NCCL has at most 64.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Channels(u64);
 
 impl Channels {
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
     pub(crate) fn contains(self, channel: u8) -> bool {
         self.0.unbounded_shr(channel.into()) & 1 != 0
     }
@@ -27,13 +34,13 @@ impl Channels {
 }
 
 /// Says, once, why kernel channels are missing.
-pub(crate) fn warn() {
-    static WARNED: Once = Once::new();
-    WARNED.call_once(|| {
-        tracing::warn!(
+pub(crate) fn mention() {
+    static SAID: Once = Once::new();
+    SAID.call_once(|| {
+        tracing::info!(
             "some kernel channels are left out, because NCCL gives them the GPU times of earlier \
              operations once their communicator has sent to its own rank, as all-to-all does; to \
-             keep them, give all-to-all a communicator of its own"
+             keep them, use NCCL 2.31 or give all-to-all a communicator of its own"
         );
     });
 }

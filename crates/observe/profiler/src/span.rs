@@ -4,6 +4,7 @@ use fabtrace_sink::event::{Direction, KernelChannel, Outcome, SpanKind, StepStat
 
 use crate::gpu_clock::GpuClock;
 use crate::id::Id;
+use crate::steps::Steps;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Span {
@@ -19,10 +20,13 @@ pub(crate) enum Detail {
         kind: SpanKind,
         captured: bool,
     },
-    /// With the number and id of its latest step.
-    ProxyOp(Option<(u32, Id)>),
+    ProxyOp {
+        steps: Steps,
+        /// The number and id of its latest step that has a span.
+        latest: Option<(u32, Id)>,
+    },
     Step {
-        is_first: bool,
+        proxy_op: Id,
         state: StepState,
     },
     Transfer,
@@ -40,15 +44,20 @@ pub(crate) struct Kernel {
 }
 
 impl Kernel {
+    /// When it began, in host time.
+    pub(crate) fn start_ns(&self, clock: &GpuClock) -> u64 {
+        match self.gpu_start_ns {
+            0 => self.seen_ns,
+            gpu_ns => clock.to_host(gpu_ns).min(self.seen_ns),
+        }
+    }
+
     /// Both ends are mapped with one offset, so the duration is the GPU's own.
     ///
     /// With no end that follows its start, it is unfinished and lasts until `now_ns`. That is also
     /// so when the proxy has fallen a lap behind the GPU's ring of times.
     pub(crate) fn event(&self, op: Id, clock: &GpuClock, now_ns: u64) -> KernelChannel {
-        let start_ns = match self.gpu_start_ns {
-            0 => self.seen_ns,
-            gpu_ns => clock.to_host(gpu_ns).min(self.seen_ns),
-        };
+        let start_ns = self.start_ns(clock);
         let so_far_ns = now_ns.saturating_sub(start_ns);
         let (duration_ns, outcome) = match self.gpu_end_ns.checked_sub(self.gpu_start_ns) {
             Some(duration_ns) if self.gpu_start_ns != 0 => (duration_ns, Outcome::Ok),

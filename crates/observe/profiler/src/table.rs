@@ -87,6 +87,10 @@ impl<T> Table<T> {
         self.entries_from(self.index(self.latest + 1))
     }
 
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().flatten().map(|(_, value)| value)
+    }
+
     fn entries_from(&self, index: usize) -> impl Iterator<Item = (u32, &T)> {
         let (newer, older) = self.slots.split_at(index % self.slots.len());
         let entries = older.iter().chain(newer).flatten();

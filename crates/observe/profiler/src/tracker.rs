@@ -4,15 +4,17 @@ use fabtrace_dispatch::Emitter;
 use fabtrace_sink::Kind;
 use fabtrace_sink::event::{
     CallStart, CommClose, CommOpen, Direction, Func, NetPluginStart, Outcome, ProxyOpStart,
-    ProxyStepStart, ProxyStepState, SpanComplete, SpanKind, StepState,
+    ProxyStepStart, ProxyStepState, Sign, SpanComplete, SpanKind, StepState,
 };
 
+use crate::caller::Caller;
 use crate::gpu_clock::GpuClock;
 use crate::id::{Id, Tag};
 use crate::operations::Operations;
 use crate::report::{Call, Communicator, ProxyOp, State, Task, Transfer};
 use crate::skew;
 use crate::span::{Detail, Kernel, Span};
+use crate::steps::Steps;
 use crate::table::Table;
 
 const MAX_OPEN_SPANS: usize = 1 << 15;
@@ -32,6 +34,7 @@ pub(crate) struct Tracker {
     /// None for the tracker of the work that this process's proxies do for others.
     comm: Option<Communicator>,
     out: Emitter,
+    caller: Caller,
     ops: Operations,
     spans: Table<Span>,
     clock: GpuClock,
@@ -62,6 +65,7 @@ impl Tracker {
             home,
             comm,
             out,
+            caller: Caller::default(),
             ops: Operations::new(home, comm.unwrap_or_default(), kernel_events, latest.op),
             spans: Table::new(MAX_OPEN_SPANS, latest.span),
             clock: GpuClock::default(),
@@ -95,19 +99,22 @@ impl Tracker {
         id
     }
 
+    /// Notes that a thread has called a function on this communicator.
+    pub(crate) fn enter_call(&mut self, call: &Call<'_>) {
+        self.caller.enter(call.func, call.count);
+    }
+
     pub(crate) fn task(&mut self, parent: Id, task: &Task<'_>) -> Id {
+        self.leave_call();
         self.ops.start(&mut self.out, parent, task)
     }
 
-    /// Starts a proxy operation, with a span if `is_shown`.
-    pub(crate) fn proxy_op(&mut self, op: Id, proxy_op: &ProxyOp, is_shown: bool) -> Id {
+    pub(crate) fn proxy_op(&mut self, op: Id, proxy_op: &ProxyOp) -> Id {
         if !self.ops.proxy_op_started(op) {
             return Id::NONE;
         }
-        if !is_shown {
-            return op.retag(Tag::BareProxyOp);
-        }
-        let id = self.open(op, proxy_op.direction, Detail::ProxyOp(None));
+        let (steps, latest) = (Steps::new(proxy_op), None);
+        let id = self.open(op, proxy_op.direction, Detail::ProxyOp { steps, latest });
         self.out.emit(|| ProxyOpStart {
             span: id.bits(),
             op: op.bits(),
@@ -121,18 +128,21 @@ impl Tracker {
         id
     }
 
-    /// Starts a step of a proxy operation that has a span, with one of its own if `is_shown`.
+    /// Starts a step of a proxy operation, with a span if `is_shown`.
     pub(crate) fn step(&mut self, parent: Id, step: u32, is_shown: bool) -> Id {
         let Some(&mut Span {
             op,
             direction,
-            detail: Detail::ProxyOp(latest),
+            detail: Detail::ProxyOp { latest, .. },
         }) = self.span(parent)
         else {
             return Id::NONE;
         };
         if !is_shown {
-            return op.bare_step(step);
+            return parent.retag(match direction {
+                Direction::Send => Tag::BareSend,
+                _ => Tag::BareRecv,
+            });
         }
         // NCCL starts a receive step again each time that the transport asks it to retry.
         if let Some((_, id)) = latest.filter(|&(number, _)| number == step)
@@ -140,10 +150,10 @@ impl Tracker {
         {
             return id;
         }
-        let (is_first, state) = (step == 0, StepState::Unknown);
-        let id = self.open(op, direction, Detail::Step { is_first, state });
-        if let Some(proxy_op) = self.span(parent) {
-            proxy_op.detail = Detail::ProxyOp(Some((step, id)));
+        let (proxy_op, state) = (parent, StepState::Unknown);
+        let id = self.open(op, direction, Detail::Step { proxy_op, state });
+        if let Some(Detail::ProxyOp { latest, .. }) = self.span(parent).map(|s| &mut s.detail) {
+            *latest = Some((step, id));
         }
         self.out.emit(|| ProxyStepStart {
             span: id.bits(),
@@ -180,7 +190,7 @@ impl Tracker {
 
     pub(crate) fn kernel(&mut self, op: Id, channel: u8, gpu_start_ns: u64) -> Id {
         if !self.ops.kernel_started(&mut self.out, op, channel) {
-            skew::warn();
+            skew::mention();
             return Id::NONE;
         }
         self.observe(gpu_start_ns);
@@ -190,14 +200,16 @@ impl Tracker {
             gpu_start_ns,
             gpu_end_ns: 0,
         };
+        let begin_ns = kernel.start_ns(&self.clock);
+        self.ops.began(&mut self.out, op, begin_ns, Sign::Kernel);
         self.open(op, Direction::Unknown, Detail::Kernel(kernel))
     }
 
     pub(crate) fn state(&mut self, id: Id, news: State) {
-        let (ops, out) = (&mut self.ops, &mut self.out);
         match (id.tag(), news) {
-            (Tag::BareProxyOp, State::InProgress) => ops.proxy_op_in_progress(out, id),
-            (Tag::BareFirstStep, State::Step(state, _)) => ops.first_step(out, id, state),
+            (Tag::BareSend | Tag::BareRecv, State::Step(state, bytes)) => {
+                self.count_step(id, state, bytes);
+            }
             (Tag::Span, _) => self.span_state(id, news),
             _ => {}
         }
@@ -206,7 +218,8 @@ impl Tracker {
     pub(crate) fn stop(&mut self, id: Id) {
         match id.tag() {
             Tag::Op => self.ops.enqueued(&mut self.out, id),
-            Tag::BareProxyOp => self.ops.proxy_op_ended(&mut self.out, id, Outcome::Ok),
+            Tag::BareGroup => self.leave_call(),
+            Tag::BareSend => self.count_sent(id),
             Tag::Span | Tag::Captured => self.end(id.serial(), Outcome::Ok),
             _ => {}
         }
@@ -215,6 +228,19 @@ impl Tracker {
     pub(crate) fn tick(&mut self) {
         self.out.refresh();
         self.ops.tick(&mut self.out);
+        self.caller
+            .tick(&mut self.out, &self.comm.unwrap_or_default());
+        if self.spans.is_empty() {
+            return;
+        }
+        for span in self.spans.values_mut() {
+            if let Detail::ProxyOp { steps, .. } = &mut span.detail
+                && steps.tick()
+            {
+                self.out
+                    .emit(|| steps.event(span.op, span.direction, Outcome::Unfinished));
+            }
+        }
     }
 
     /// Ends all that is open, children first, and says how much never ended.
@@ -254,20 +280,41 @@ impl Tracker {
         self.spans.get_mut(id.serial_at(self.home)?)
     }
 
+    fn leave_call(&mut self) {
+        if let Some(comm) = &self.comm {
+            self.caller.leave(&mut self.out, comm);
+        }
+    }
+
+    /// Adds a step's new state to the sums of its proxy operation.
+    fn count_step(&mut self, proxy_op: Id, state: StepState, bytes: u64) {
+        if let Some((op, steps)) = steps_of(&mut self.spans, proxy_op.serial_at(self.home))
+            && steps.enter(&mut self.out, state, bytes)
+        {
+            self.ops.first_step(&mut self.out, op, state);
+        }
+    }
+
+    fn count_sent(&mut self, proxy_op: Id) {
+        if let Some((_, steps)) = steps_of(&mut self.spans, proxy_op.serial_at(self.home)) {
+            steps.finish(&mut self.out);
+        }
+    }
+
     fn span_state(&mut self, id: Id, news: State) {
         let Some(span) = self.span(id) else { return };
         let op = span.op;
         match (&mut span.detail, news) {
-            (Detail::ProxyOp(_), State::InProgress) => {
+            (Detail::ProxyOp { steps, .. }, State::InProgress) => {
+                steps.start();
                 self.ops.proxy_op_in_progress(&mut self.out, op);
             }
             // States only advance. NCCL repeats one on each retry, and in a grouped receive it can
             // report the state of a step that does not exist to the one eight before it.
-            (Detail::Step { is_first, state }, State::Step(next, bytes)) if next > *state => {
+            (Detail::Step { proxy_op, state }, State::Step(next, bytes)) if next > *state => {
                 *state = next;
-                if *is_first {
-                    self.ops.first_step(&mut self.out, op, next);
-                }
+                let proxy_op = *proxy_op;
+                self.count_step(proxy_op, next, bytes);
                 self.out.emit(|| ProxyStepState {
                     span: id.bits(),
                     op: op.bits(),
@@ -290,7 +337,8 @@ impl Tracker {
     }
 
     fn open(&mut self, op: Id, direction: Direction, detail: Detail) -> Id {
-        let holds_op = |span: &Span| matches!(span.detail, Detail::ProxyOp(_) | Detail::Kernel(_));
+        let holds_op =
+            |span: &Span| matches!(span.detail, Detail::ProxyOp { .. } | Detail::Kernel(_));
         if let Some((serial, old)) = self.spans.make_room(holds_op) {
             self.complete(serial, &old, Outcome::Unfinished);
         }
@@ -318,9 +366,23 @@ impl Tracker {
 
     fn complete(&mut self, serial: u32, span: &Span, outcome: Outcome) {
         let kind = match span.detail {
-            Detail::Call { kind, .. } => kind,
-            Detail::ProxyOp(_) => SpanKind::ProxyOp,
-            Detail::Step { .. } => SpanKind::ProxyStep,
+            Detail::Call { kind, .. } => {
+                if kind == SpanKind::GroupApi && outcome == Outcome::Ok {
+                    self.leave_call();
+                }
+                kind
+            }
+            Detail::ProxyOp { steps, .. } => {
+                self.out
+                    .emit(|| steps.event(span.op, span.direction, outcome));
+                SpanKind::ProxyOp
+            }
+            Detail::Step { proxy_op, .. } => {
+                if span.direction == Direction::Send && outcome == Outcome::Ok {
+                    self.count_sent(proxy_op);
+                }
+                SpanKind::ProxyStep
+            }
             Detail::Transfer => SpanKind::NetPlugin,
             Detail::Kernel(kernel) => return self.complete_kernel(span.op, &kernel),
         };
@@ -340,10 +402,19 @@ impl Tracker {
     fn complete_kernel(&mut self, op: Id, kernel: &Kernel) {
         let run = kernel.event(op, &self.clock, self.out.now_ns());
         if self.ops.disown_kernel(&mut self.out, op, &run) {
-            return skew::warn();
+            return skew::mention();
         }
         self.unfinished += u64::from(run.outcome != Outcome::Ok);
         self.out.emit(|| run);
         self.ops.kernel_ended(&mut self.out, op, &run);
+    }
+}
+
+/// The operation and the sums of an open proxy operation.
+fn steps_of(spans: &mut Table<Span>, serial: Option<u32>) -> Option<(Id, &mut Steps)> {
+    let span = spans.get_mut(serial?)?;
+    match &mut span.detail {
+        Detail::ProxyOp { steps, .. } => Some((span.op, steps)),
+        _ => None,
     }
 }

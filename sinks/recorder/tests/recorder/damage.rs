@@ -65,8 +65,8 @@ fn what_cannot_be_read_at_all_gets_a_clear_message() {
         for len in [0, 5, 12, 16, 24] {
             assert!(message(&bytes[..len]).starts_with("it is cut short"));
         }
-        bytes[8] = 2;
-        assert!(message(&bytes).starts_with("it has format version 2"));
+        bytes[8] = 3;
+        assert!(message(&bytes).starts_with("it has format version 3"));
     }
 }
 
@@ -194,12 +194,16 @@ fn fuzz(mut case: impl FnMut(&mut fastrand::Rng) -> Result<Recording, LoadError>
 
 #[test]
 fn fuzzed_live_files_never_panic() {
-    let live = samples::live();
+    fuzz_live(&samples::live());
+    fuzz_live(&samples::live_2());
+}
+
+fn fuzz_live(live: &[u8]) {
     let words = live.as_chunks::<8>().0;
     let near_data = |&at: &usize| words[at.saturating_sub(1)..=at] != [[0; 8]; 2];
     let targets = Vec::from_iter((0..words.len()).filter(near_data));
     let file = NamedTempFile::new().unwrap();
-    fs::write(&file, &live).unwrap();
+    fs::write(&file, live).unwrap();
     let put = |at: usize, word: [u8; 8]| file.as_file().write_all_at(&word, at as u64 * 8).unwrap();
     fuzz(|rng| {
         let count = rng.usize(1..12);

@@ -5,14 +5,15 @@
 
 use crate::varint;
 use fabtrace_sink::event::{
-    CommOpen, ConnOpen, Direction, Error, Fault, OpStart, Outcome, Process, Rail, Stall, WaitFor,
+    CommOpen, ConnOpen, Direction, Error, Fault, OpBegin, OpStart, Outcome, Process, Rail, Stall,
+    WaitFor,
 };
 use fabtrace_sink::{Event, Kind};
 
 use crate::layout::choice;
 use crate::{
-    Communicator, Connection, Counters, Gap, Liveness, Loss, Moment, Part, Reason, Request, Timed,
-    Total,
+    Communicator, Connection, Counters, Digest, Ending, Gap, Liveness, Loss, Moment, Pace, Part,
+    Reason, Request, Timed, Total,
 };
 
 pub(super) trait Codec: Sized {
@@ -82,7 +83,9 @@ macro_rules! events {
     )+};
 }
 
-events!(CommOpen, ConnOpen, Error, OpStart, Process, Rail, Stall);
+events!(
+    CommOpen, ConnOpen, Error, OpBegin, OpStart, Process, Rail, Stall
+);
 
 macro_rules! structs {
     ($($name:ident $(<$param:ident>)? { $($field:ident),+ })+) => {$(
@@ -100,15 +103,21 @@ macro_rules! structs {
 }
 
 structs! {
-    Communicator { open, opened_ns, closed_ns }
+    Communicator { open, opened_ns, closed_ns, digests }
     Connection { open, opened_ns, closed, failed, last_posted, last_completed, counters }
     Counters {
         posted, completed, failed, bytes, open_ns, control_wait_ns, back_pressure_ns, rail_bytes
     }
+    Digest { count, hash }
+    Ending { wall_ns, status }
     Gap { part, loss, count }
     Moment {
         reason, liveness, taken_wall_ns, started_ns, heartbeat_ns, heartbeat_wall_ns,
-        overwritten_ns, errors, stalls, unfinished
+        overwritten_ns, errors, stalls, unfinished, ending
+    }
+    Pace {
+        first_ns, last_ns, operations, cpu_ns, gpu_ns, blind_ns, core_wait_ns, pauses_ns, rests,
+        rests_ns
     }
     Request {
         conn, direction, msg, op, bytes, started_ns, waiting, rails_busy, rails_done, stalled
@@ -117,9 +126,9 @@ structs! {
     Total { dev, direction, counters }
 }
 
-impl<const N: usize> Codec for [u64; N] {
+impl<T: Codec, const N: usize> Codec for [T; N] {
     fn put(&self, bytes: &mut Vec<u8>) {
-        put_nested(bytes, |bytes| self.iter().for_each(|word| word.put(bytes)));
+        put_nested(bytes, |bytes| self.iter().for_each(|item| item.put(bytes)));
     }
 
     fn take(bytes: &mut &[u8]) -> Self {

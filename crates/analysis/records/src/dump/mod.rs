@@ -11,10 +11,10 @@ use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush};
 
 use self::codec::{Codec, take_nested};
-use crate::layout::VERSION;
 use crate::{Depth, Gap, LoadError, Loss, MAX_FILE_BYTES, Part, Recording};
 
 pub(crate) const DUMP_MAGIC: [u8; 8] = *b"FABTDUMP";
+pub(crate) const VERSION: u64 = 1;
 
 // The first byte of a block.
 const END: u8 = 0;
@@ -36,7 +36,7 @@ macro_rules! for_each_list {
     ($each:ident) => {
         $each! {
             2 gaps, 3 errors, 4 stalls, 5 rails, 6 communicators, 7 latest, 8 operations,
-            9 requests, 10 totals, 11 connections, 12 settings
+            9 requests, 10 totals, 11 connections, 12 settings, 13 begun, 14 paces
         }
     };
 }

@@ -76,6 +76,11 @@ impl<'a> Cell<'a> {
         self.body
     }
 
+    /// Whether it was never written, not even to empty it.
+    pub(crate) fn is_blank(self) -> bool {
+        acquire(self.version) == 0
+    }
+
     /// Keeps what `copy` takes from the body, if the cell was not replaced meanwhile.
     pub(crate) fn read<T>(self, copy: impl FnOnce(&[AtomicU64]) -> T) -> Found<T> {
         let before = acquire(self.version);

@@ -46,7 +46,7 @@ impl LiveFile {
         let store = Store::new(Mapping::shared(file.as_file())?, process, settings);
         cell::store(&store.words()[header::PLACE..], &liveness::place(&lock)?);
         store.set(header::BIRTH, liveness::own_birth());
-        store.set(header::STARTED_NS, now_ns);
+        store.set_started(now_ns);
         store.beat(now_ns, wall_ns);
         // Only now can it be seen, whole and locked.
         let path = dir.entry(format!("{stem}.{EXTENSION}"));

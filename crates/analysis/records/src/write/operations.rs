@@ -1,21 +1,32 @@
 //! One source's communicators, their open operations and their latest ones.
 
-use fabtrace_sink::event::{CommClose, CommOpen, Func, OpComplete, OpStart, Outcome};
+use fabtrace_sink::event::{
+    CommClose, CommOpen, Func, OpBegin, OpComplete, OpStart, Outcome, Sign,
+};
 use rustc_hash::FxHashMap;
 
 use super::store::{Spares, Store};
-use crate::layout::{TableId, header};
+use crate::digest::Digester;
+use crate::layout::{self, TableId, communicator, header};
 use crate::series;
 
 type Series = (u64, i32, Func, Option<i32>);
 
 #[derive(Debug)]
 pub(super) struct Operations {
-    communicators: FxHashMap<(u64, i32), Option<usize>>,
-    open: FxHashMap<u64, Option<usize>>,
+    communicators: FxHashMap<(u64, i32), (Option<usize>, Digester)>,
+    open: FxHashMap<u64, Open>,
     /// Two cells that are written in turn, so that a kill in mid-write leaves the other whole.
     latest: FxHashMap<Series, [Option<usize>; 2]>,
     spares: Spares,
+}
+
+#[derive(Debug)]
+struct Open {
+    cell: Option<usize>,
+    /// When the process enqueued it. A graph's operations start only as the GPU reaches them.
+    enqueued_ns: Option<u64>,
+    begun: bool,
 }
 
 impl Operations {
@@ -30,13 +41,16 @@ impl Operations {
 
     pub(super) fn join(&mut self, store: &Store, event: &CommOpen, record: &[u64]) {
         let entry = self.communicators.entry((event.comm, event.rank));
-        entry.or_insert_with(|| store.insert(TableId::Communicators, &[0], record));
+        let cell = || store.insert(TableId::Communicators, &[0; communicator::WORDS], record);
+        entry.or_insert_with(|| (cell(), Digester::default()));
     }
 
     pub(super) fn leave(&mut self, store: &Store, event: &CommClose, time_ns: u64) {
         let member = (event.comm, event.rank);
-        if let Some(Some(offset)) = self.communicators.remove(&member) {
-            store.cell(offset).set(0, time_ns.max(1));
+        if let Some((Some(offset), _)) = self.communicators.remove(&member) {
+            store
+                .cell(offset)
+                .set(communicator::CLOSED_NS, time_ns.max(1));
             store.retire(TableId::Communicators, Some(offset));
         }
         let ended = (self.latest).extract_if(|&(comm, rank, ..), _| (comm, rank) == member);
@@ -45,15 +59,28 @@ impl Operations {
         }
     }
 
-    pub(super) fn start(&mut self, store: &Store, event: &OpStart, record: &[u64]) {
+    pub(super) fn start(&mut self, store: &Store, event: &OpStart, time_ns: u64, record: &[u64]) {
         let entry = self.open.entry(event.op);
-        entry.or_insert_with(|| self.spares.open(store, &[], record));
+        entry.or_insert_with(|| Open {
+            cell: self.spares.open(store, &[0], record),
+            enqueued_ns: (!event.graph).then_some(time_ns),
+            begun: false,
+        });
+
+        if let Some((Some(offset), digester)) =
+            self.communicators.get_mut(&(event.comm, event.rank))
+            && let Some((level, digest)) = digester.add(event)
+        {
+            for (at, word) in (communicator::DIGESTS + 2 * level..).zip(digest.pack()) {
+                store.cell(*offset).set(at, word);
+            }
+        }
 
         let series @ (.., peer) = series(event);
         let cells = self.latest.entry(series).or_insert_with(|| {
             // An all-to-all has a series per peer, which must leave room for the collectives.
             let allowed = peer.is_none() || store.table(TableId::Latest).is_roomy();
-            let cells = [(); 2].map(|()| allowed.then(|| store.claim(TableId::Latest)).flatten());
+            let cells = [(); 2].map(|()| allowed.then(|| store.reserve(TableId::Latest)).flatten());
             if cells == [None; 2] {
                 store.miss(TableId::Latest);
             }
@@ -65,7 +92,19 @@ impl Operations {
         }
     }
 
-    pub(super) fn complete(&mut self, store: &Store, event: &OpComplete) {
+    pub(super) fn begin(&mut self, store: &Store, event: &OpBegin) {
+        let Some(open) = self.open.get_mut(&event.op).filter(|open| !open.begun) else {
+            return;
+        };
+        open.begun = true;
+        if let Some(offset) = open.cell {
+            store.cell(offset).set(0, layout::pack_begin(event));
+        }
+        let enqueued_ns = open.enqueued_ns.filter(|_| event.sign != Sign::Assumed);
+        store.pacer().begin(event.begin_ns, enqueued_ns);
+    }
+
+    pub(super) fn complete(&mut self, store: &Store, event: &OpComplete, time_ns: u64) {
         if event.outcome != Outcome::Ok {
             store.count(header::UNFINISHED);
             // The profiler ends everything at exit. What was open then is what the file must show.
@@ -73,18 +112,24 @@ impl Operations {
                 return;
             }
         }
-        if let Some(cell) = self.open.remove(&event.op) {
-            self.spares.close(store, cell);
+        let Some(open) = self.open.remove(&event.op) else {
+            return;
+        };
+        self.spares.close(store, open.cell);
+        if open.begun && event.children > 0 && event.outcome == Outcome::Ok {
+            store.pacer().end(event.end_ns);
+        } else if open.begun {
+            store.pacer().lose_sight(time_ns);
         }
     }
 
     /// Gives every cell up. What is still open stays readable, as it never ended.
     pub(super) fn release(&mut self, store: &Store) {
-        for (_, cell) in self.communicators.drain() {
+        for (_, (cell, _)) in self.communicators.drain() {
             store.retire(TableId::Communicators, cell);
         }
-        for (_, cell) in self.open.drain() {
-            store.retire(TableId::Operations, cell);
+        for (_, open) in self.open.drain() {
+            store.retire(TableId::Operations, open.cell);
         }
         for cell in self.latest.drain().flat_map(|(_, cells)| cells) {
             store.retire(TableId::Latest, cell);

@@ -2,18 +2,19 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread::Thread;
 
 use fabtrace_guest::lock;
 use fabtrace_sink::event::{Direction, Process};
 
+use crate::beat::{self, Beat};
 use crate::layout::{self, LIVE_MAGIC, SETTINGS_WORDS, TableId, VERSION, header, row, total};
 use crate::shared::cell::{self, Cell};
 use crate::shared::mapping::Mapping;
 use crate::shared::ring::Ring;
 use crate::shared::table::Table;
-use crate::{Depth, LoadError, Recording, live};
+use crate::{Depth, LoadError, Pacer, Recording, live};
 
 /// Which total a connection adds to: that of its device and direction.
 pub(super) type TotalKey = (u32, Direction);
@@ -25,6 +26,10 @@ pub struct Store {
     tables: [Table; TableId::ALL.len()],
     /// Totals whose source has gone. The next one adds to them, so they stay exact and few.
     idle_totals: Mutex<Vec<(TotalKey, usize)>>,
+    /// Operations of all sources overlap in time, so they share this. It is held for nanoseconds.
+    pacer: Mutex<Pacer>,
+    /// The latest. Whoever holds it may write the table of beats.
+    beat: Mutex<Beat>,
     /// The thread to wake at a stall or an error.
     watcher: OnceLock<Thread>,
 }
@@ -36,22 +41,29 @@ impl Store {
         let regions = layout::plan(words.len());
         cell::store(words, &[u64::from_le_bytes(LIVE_MAGIC), VERSION]);
         for (id, region) in TableId::ALL.into_iter().zip(regions) {
-            let set = |at: usize, value: usize| words[id.row() + at].store(value as u64, Relaxed);
-            set(row::OFFSET, region.offset);
-            set(row::CELLS, region.cells);
-            set(row::CELL_WORDS, region.cell_words);
-            set(row::STATE_WORDS, id.state_words());
+            let shape = [
+                region.offset,
+                region.cells,
+                region.cell_words,
+                id.state_words(VERSION),
+            ];
+            let shape = shape.map(|word| word as u64);
+            cell::store(&words[id.row() + row::OFFSET..], &shape);
+            words[id.row() + row::CHECKSUM].store(layout::checksum(&shape), Relaxed);
         }
         let store = Self {
             mapping,
             tables: regions.map(Table::new),
             idle_totals: Mutex::default(),
+            pacer: Mutex::default(),
+            beat: Mutex::default(),
             watcher: OnceLock::new(),
         };
         let mut buffer = [0; _];
         let process = layout::encode(&mut buffer, 0, &process.into());
         store.insert(TableId::Process, &[], process);
         store.insert(TableId::Settings, &settings_words(settings), &[]);
+        (0..beat::CELLS).for_each(|_| _ = store.reserve(TableId::Beats));
         store
     }
 
@@ -103,7 +115,23 @@ impl Store {
 
     /// Notes that the process has called `exit`.
     pub fn mark_exited(&self) {
-        self.set(header::EXITED, 1);
+        let mut beat = lock(&self.beat);
+        beat.exited = 1;
+        let (time_ns, wall_ns) = (beat.time_ns, beat.wall_ns);
+        self.publish(&mut beat, time_ns, wall_ns);
+    }
+
+    /// Notes that a thread of the process has waited this long for a core.
+    pub fn wait_for_core(&self, wait_ns: u64) {
+        self.pacer().wait_for_core(wait_ns);
+    }
+
+    pub(crate) fn set_started(&self, started_ns: u64) {
+        lock(&self.beat).started_ns = started_ns;
+    }
+
+    pub(super) fn pacer(&self) -> MutexGuard<'_, Pacer> {
+        lock(&self.pacer)
     }
 
     /// What the file holds now, dated at the last heartbeat.
@@ -113,8 +141,18 @@ impl Store {
 
     /// Shows that the process ran at this time, by the event clock and by the wall clock.
     pub fn beat(&self, time_ns: u64, wall_ns: u64) {
-        self.set(header::WALL_OFFSET_NS, wall_ns.wrapping_sub(time_ns));
-        self.set(header::HEARTBEAT_NS, time_ns);
+        self.publish(&mut lock(&self.beat), time_ns, wall_ns);
+    }
+
+    fn publish(&self, beat: &mut Beat, time_ns: u64, wall_ns: u64) {
+        let before_wall_ns = std::mem::replace(&mut beat.wall_ns, wall_ns);
+        (beat.number, beat.time_ns) = (beat.number + 1, time_ns);
+        beat.pace = self.pacer().pace();
+        let region = self.table(TableId::Beats).region();
+        for index in beat.cells(before_wall_ns) {
+            let cell = self.cell(region.offset + index * region.cell_words);
+            cell.write(&beat.pack(), &[]);
+        }
     }
 
     #[inline(always)]
@@ -138,6 +176,11 @@ impl Store {
 
     pub(super) fn claim(&self, id: TableId) -> Option<usize> {
         Some(self.table(id).claim(self.words())?.offset)
+    }
+
+    /// Claims a cell for later. It is marked as empty, since a cell of zeros is a sign of damage.
+    pub(super) fn reserve(&self, id: TableId) -> Option<usize> {
+        self.claim(id).inspect(|&offset| self.cell(offset).clear())
     }
 
     /// Writes a new entry and returns its cell, or counts it as missed.

@@ -24,7 +24,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// The events that it records. NCCL's spans would cost it more than the rest together, and `op_complete` sums them up.
+    /// The events that it records. NCCL's spans would cost it more than the rest together, and other events sum them up.
     pub const INTEREST: Interest = Interest::ALL.without(Interest::of(&[
         Kind::Dropped,
         Kind::CallStart,
@@ -156,8 +156,9 @@ impl Writer {
 
             Event::CommOpen(e) => operations.join(store, e, record),
             Event::CommClose(e) => operations.leave(store, e, now),
-            Event::OpStart(e) => operations.start(store, e, record),
-            Event::OpComplete(e) => operations.complete(store, e),
+            Event::OpStart(e) => operations.start(store, e, now, record),
+            Event::OpBegin(e) => operations.begin(store, e),
+            Event::OpComplete(e) => operations.complete(store, e, now),
 
             // These never get here.
             Event::SendStart(_)
@@ -189,7 +190,9 @@ impl Writer {
             | Event::ProxyStepState(_)
             | Event::NetPluginStart(_)
             | Event::SpanComplete(_)
-            | Event::KernelChannel(_) => {}
+            | Event::KernelChannel(_)
+            | Event::ProxyOpSteps(_)
+            | Event::CallStall(_) => {}
         }
     }
 }

@@ -176,6 +176,9 @@ impl<C: Canvas> Timeline<C> {
                 pen.end(lane, kernel.end_ns, &[]);
                 self.ended(time_ns, kernel.outcome);
             }
+            Event::CallStall(stall) if !stall.over => self.instant(Row::Alerts, record),
+            // The first two sum up what kernel channels and steps show one by one.
+            Event::OpBegin(_) | Event::ProxyOpSteps(_) | Event::CallStall(_) => {}
         }
     }
 

@@ -26,7 +26,7 @@ fn new_mask() -> &'static AtomicI32 {
 #[test]
 fn each_copy_of_nccl_follows_the_sinks_until_it_finalizes() {
     let (hub, sink) = (Hub::new(), Collector::default());
-    let profiler = Profiler::new(&hub, PID, false);
+    let profiler = Profiler::new(&hub, PID, Some(false));
     let masks = [new_mask(), new_mask()];
     let contexts = masks.map(|mask| profiler.open(comm(), mask));
     let asked = || masks.map(|mask| mask.load(Relaxed) != 0);
@@ -46,7 +46,7 @@ fn each_copy_of_nccl_follows_the_sinks_until_it_finalizes() {
 
 #[test]
 fn a_communicator_too_many_is_passed_over() {
-    let profiler = Profiler::new(&Hub::new(), PID, false);
+    let profiler = Profiler::new(&Hub::new(), PID, Some(false));
     let mask = new_mask();
     let contexts = Vec::from_iter((0..SLOTS).map(|_| profiler.open(comm(), mask)));
     let is_followed = |context| {
@@ -69,7 +69,7 @@ impl Watched {
     fn new() -> Self {
         let (hub, sink) = (Hub::new(), Collector::default());
         hub.attach("sink", Arc::new(sink.clone()));
-        let profiler = Profiler::new(&hub, PID, false);
+        let profiler = Profiler::new(&hub, PID, Some(false));
         Self {
             context: profiler.open(comm(), new_mask()),
             profiler,

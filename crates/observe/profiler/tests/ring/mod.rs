@@ -10,8 +10,14 @@ use fabtrace_sink::{Event, Interest, Kind};
 use nccl_abi::profiler::{self as abi, BodyV4, DescriptorV5, Handle, kind, state};
 
 /// What the default sinks want of the profiler.
-pub(crate) const DEFAULT: Interest =
-    Interest::of(&[Kind::OpStart, Kind::OpComplete, Kind::SendStart]);
+pub(crate) const DEFAULT: Interest = Interest::of(&[
+    Kind::OpStart,
+    Kind::OpBegin,
+    Kind::OpComplete,
+    Kind::ProxyOpSteps,
+    Kind::CallStall,
+    Kind::SendStart,
+]);
 
 /// A sink that costs nothing.
 struct Discard(Interest);
@@ -44,7 +50,7 @@ impl Ring {
         static MASK: AtomicI32 = AtomicI32::new(0);
         let hub = Hub::new();
         hub.attach("discard", Arc::new(Discard(wanted)));
-        let profiler = Profiler::new(&hub, 1, false);
+        let profiler = Profiler::new(&hub, 1, Some(false));
         let comm = Communicator {
             nodes: 2,
             ranks: 2,

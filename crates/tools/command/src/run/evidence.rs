@@ -17,11 +17,50 @@ const GRACE: Duration = Duration::from_secs(120);
 /// Copies of live files, each with the name of its dump.
 pub(super) type Copies = Vec<(String, Recording)>;
 
+/// Tells the files of one launch from those of others.
+#[derive(Debug, Clone)]
+pub(super) struct Launch {
+    run_id: String,
+    pub(super) run_dir: PathBuf,
+}
+
+impl Launch {
+    /// The process whose file this is, if that is one of our ranks.
+    pub(super) fn pid_of(&self, path: &Path) -> Option<u32> {
+        let recording = Recording::load_tables(path).ok()?;
+        let mut settings = recording.settings.iter();
+        (settings.any(|(name, value)| name == RUN_ID && *value == self.run_id))
+            .then_some(recording.process.pid)
+    }
+
+    fn files_in(&self, dir: &Path) -> impl Iterator<Item = PathBuf> {
+        // Files are named after their host. Those of others, maybe thousands, are not opened.
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        let prefix: String = host
+            .chars()
+            .take_while(|c| c.is_ascii_alphanumeric() || *c == '-')
+            .collect();
+        let local = move |path: &PathBuf| {
+            (path.file_name()).is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
+        };
+        let files = files_in(dir).into_iter().flatten();
+        files
+            .filter(local)
+            .filter(|path| self.pid_of(path).is_some())
+    }
+
+    fn live_files(&self) -> impl Iterator<Item = PathBuf> {
+        self.files_in(&self.run_dir)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Evidence {
-    run_id: String,
+    launch: Launch,
     dir: PathBuf,
-    run_dir: PathBuf,
     /// When the ranks' records were last saved.
     saved: Option<Instant>,
 }
@@ -29,17 +68,23 @@ pub(super) struct Evidence {
 impl Evidence {
     pub(super) fn new(settings: &Settings) -> Self {
         Self {
-            run_id: format!("{:016x}", fastrand::u64(..)),
+            launch: Launch {
+                run_id: format!("{:016x}", fastrand::u64(..)),
+                run_dir: fabtrace_rundir::locate(settings),
+            },
             dir: settings.dir.clone(),
-            run_dir: fabtrace_rundir::locate(settings),
             saved: None,
         }
+    }
+
+    pub(super) fn launch(&self) -> &Launch {
+        &self.launch
     }
 
     /// What the ranks must be given. The folder is absolute, in case they move.
     pub(super) fn variables(&self) -> [(&str, &std::ffi::OsStr); 2] {
         [
-            (RUN_ID, self.run_id.as_ref()),
+            (RUN_ID, self.launch.run_id.as_ref()),
             ("FABTRACE_DIR", self.dir.as_ref()),
         ]
     }
@@ -56,7 +101,7 @@ impl Evidence {
             let name = format!("{}-snapshot.{EXTENSION}", path.file_stem()?.display());
             Some((name, Recording::load(&path).ok()?))
         };
-        self.ours_in(&self.run_dir).filter_map(copy).collect()
+        self.launch.live_files().filter_map(copy).collect()
     }
 
     pub(super) fn save(&mut self, copies: &Copies) -> anyhow::Result<()> {
@@ -74,10 +119,10 @@ impl Evidence {
     /// Collects the files of a job that has failed, and writes the diagnosis.
     pub(super) fn explain(mut self, out: &mut impl Write) -> anyhow::Result<()> {
         let saved = self.save(&self.copy());
-        let mut files: Vec<_> = self.ours_in(&self.dir).collect();
+        let mut files: Vec<_> = self.launch.files_in(&self.dir).collect();
         if let Err(error) = &saved {
             writeln!(out, "fabtrace: {error:#}; reading the live files instead")?;
-            files.extend(self.ours_in(&self.run_dir));
+            files.extend(self.launch.live_files());
         }
         if files.is_empty() {
             let why =
@@ -95,31 +140,6 @@ impl Evidence {
             )?;
         }
         Ok(())
-    }
-
-    fn ours_in(&self, dir: &Path) -> impl Iterator<Item = PathBuf> {
-        // Files are named after their host. Those of others, maybe thousands, are not opened.
-        let host = rustix::system::uname()
-            .nodename()
-            .to_string_lossy()
-            .into_owned();
-        let prefix: String = host
-            .chars()
-            .take_while(|c| c.is_ascii_alphanumeric() || *c == '-')
-            .collect();
-        let local = move |path: &PathBuf| {
-            (path.file_name()).is_some_and(|name| name.to_string_lossy().starts_with(&prefix))
-        };
-        let marked = |path: &PathBuf| {
-            let settings = Recording::load_tables(path).map(|recording| recording.settings);
-            let mut each = settings.iter().flatten();
-            each.any(|(name, value)| name == RUN_ID && *value == self.run_id)
-        };
-        files_in(dir)
-            .into_iter()
-            .flatten()
-            .filter(local)
-            .filter(marked)
     }
 }
 

@@ -4,6 +4,7 @@ mod child;
 mod environment;
 mod evidence;
 mod library;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -15,6 +16,7 @@ use child::{Child, Waited};
 pub(crate) use environment::{Halves, environment};
 use evidence::{Evidence, or_warn};
 pub(crate) use library::find_library;
+use watch::Watch;
 
 /// Run a job over fabtrace, and say what went wrong if it fails
 ///
@@ -67,6 +69,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::from(if missing { 127 } else { 126 }));
         }
     };
+    let watch = Watch::start(evidence.launch().clone());
     let status = loop {
         match child.wait()? {
             Waited::Ended(status) => break status,
@@ -79,6 +82,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     if !status.success() {
+        watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));
     }
     Ok(child::exit_like(status))

@@ -4,14 +4,16 @@
 //! One that might have more, or none at all, is completed by [`Operations::tick`] after a quiet
 //! while, and never while anything launched before it or with it is under way.
 
+mod launch;
+
 use fabtrace_dispatch::Emitter;
 use fabtrace_sink::Text;
-use fabtrace_sink::event::{Func, KernelChannel, OpComplete, OpStart, Outcome, StepState};
+use fabtrace_sink::event::{Func, KernelChannel, OpComplete, OpStart, Outcome, Sign, StepState};
 
 use crate::id::{Id, Tag};
 use crate::operation::{Network, Operation};
 use crate::report::{Communicator, Task};
-use crate::skew::Channels;
+use crate::skew::{self, Channels};
 use crate::table::Table;
 
 const MAX_OPEN: usize = 1 << 14;
@@ -35,12 +37,15 @@ pub(crate) struct Operations {
     launching: bool,
     launch: u64,
     launch_follows: u32,
+    launch_gives_sign: bool,
     /// The latest launch with an operation that is over.
     ran_launch: u64,
     /// When the last proxy operation of any operation ended.
     proxy_end_ns: u64,
     /// A bit for each function that has had a proxy operation.
     networked: u32,
+    /// A kernel channel has been reported.
+    has_channels: bool,
     /// An operation was seen to have no child.
     childless: bool,
     /// The channels that a send to self has skewed, for the operations that follow it.
@@ -61,9 +66,11 @@ impl Operations {
             launching: false,
             launch: 0,
             launch_follows: 0,
+            launch_gives_sign: false,
             ran_launch: 0,
             proxy_end_ns: 0,
             networked: 0,
+            has_channels: false,
             childless: false,
             skewed: Channels::default(),
             caught: Channels::default(),
@@ -85,6 +92,7 @@ impl Operations {
             self.launching = true;
             self.launch += 1;
             self.launch_follows = self.open.latest();
+            self.launch_gives_sign = false;
         }
         let op = Operation {
             seq: task.seq.unwrap_or_else(|| self.next_p2p(task)),
@@ -94,7 +102,8 @@ impl Operations {
             start_ns: out.now_ns(),
             ..Operation::new(task, &self.comm, self.kernel_events)
         };
-        if op.network == Network::Never {
+        self.launch_gives_sign |= self.gives_sign(&op);
+        if op.network == Network::Never && self.comm.nccl < skew::MENDED_IN {
             self.skewed.insert_first(task.channels.max(1));
         }
         let (seq, bytes) = (op.seq, op.bytes);
@@ -114,15 +123,20 @@ impl Operations {
             datatype: Text::new(task.datatype),
             algorithm: Text::new(task.algorithm),
             protocol: Text::new(task.protocol),
+            launch: self.launch,
+            numbered: self.kernel_events || parent.tag() != Tag::Captured,
         });
         id
     }
 
     pub(crate) fn enqueued(&mut self, out: &mut Emitter, id: Id) {
-        self.launching = false;
+        let ends_launch = std::mem::take(&mut self.launching);
         // Inside one host operations come too fast to keep each one open for a while in vain.
         let is_local = self.comm.nodes == 1 && self.childless && self.networked == 0;
         let shows_nothing = is_local && !self.kernel_events;
+        if ends_launch && !shows_nothing {
+            self.launched(out);
+        }
         let Some(op) = self.get(id) else { return };
         op.enqueued = true;
         if op.children() == 0 {
@@ -164,13 +178,9 @@ impl Operations {
         if op.proxy_ops.open == 0 {
             op.end_ns = out.now_ns();
             self.proxy_end_ns = op.end_ns;
+            self.give_up_on_channels(id);
             self.finish_if_over(out, id);
         }
-    }
-
-    /// Whether [`Operations::first_step`] has a use for this state.
-    pub(crate) fn times_gpu(state: StepState) -> bool {
-        matches!(state, StepState::SendPeerWait | StepState::RecvGpuWait)
     }
 
     /// Times the wait for the first data to send, less what the network or an earlier launch took.
@@ -181,6 +191,7 @@ impl Operations {
         match state {
             StepState::RecvGpuWait if !op.sends_first => op.fed_ns = out.now_ns(),
             StepState::SendPeerWait => {
+                let sends_first = op.sends_first;
                 let (after, ready_ns) = (op.after, op.start_ns.max(op.active_ns).max(op.fed_ns));
                 let wait_ns = match self.open.get_mut(after) {
                     Some(earlier) if earlier.proxy_ops.open > 0 => 0,
@@ -189,6 +200,10 @@ impl Operations {
                 if let Some(op) = self.get(id) {
                     op.gpu_wait_ns = Some(wait_ns);
                 }
+                if sends_first {
+                    let now_ns = out.now_ns();
+                    self.began(out, id, now_ns, Sign::FirstSend);
+                }
             }
             _ => {}
         }
@@ -196,6 +211,7 @@ impl Operations {
 
     /// Counts a kernel channel, and returns whether its times can be its own.
     pub(crate) fn kernel_started(&mut self, out: &mut Emitter, id: Id, channel: u8) -> bool {
+        self.has_channels = true;
         let (skewed, is_caught) = (self.skewed, self.caught.contains(channel));
         let Some(op) = self.get(id) else {
             return !is_caught && !skewed.contains(channel);
@@ -303,6 +319,16 @@ impl Operations {
             *count += 1;
             *count - 1
         })
+    }
+
+    /// A kernel begins before its data moves. So where the data has moved and no channel was ever
+    /// reported, none is coming.
+    fn give_up_on_channels(&mut self, id: Id) {
+        if !self.has_channels
+            && let Some(op) = self.get(id)
+        {
+            op.kernels_due = 0;
+        }
     }
 
     fn finish_if_over(&mut self, out: &mut Emitter, id: Id) {
