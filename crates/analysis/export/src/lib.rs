@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod chrome;
-mod clock;
+mod flights;
 mod input;
 mod merge;
 mod select;
@@ -17,7 +17,7 @@ mod write;
 use std::io;
 use std::path::PathBuf;
 
-pub use clock::Alignment;
+pub use fabtrace_clocks::Alignment;
 pub use select::{Collective, Selection};
 pub use survey::Job;
 pub use write::{Format, ProcessSummary, Summary};

@@ -3,12 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use fabtrace_clocks::Clock;
 use fabtrace_sink::event::Process;
 use fabtrace_sink::{Event, Record};
 use fabtrace_timeline::is_identity;
 use rustc_hash::FxHashMap;
 
-use crate::clock::{self, Clock, Sightings};
+use crate::flights::Sightings;
 use crate::input::{self, Contents, Input};
 use crate::{Error, Progress, REPORT_EVERY};
 
@@ -152,7 +153,16 @@ impl Job {
         let mut order: Vec<usize> = (0..members.len()).collect();
         order.sort_by_cached_key(|&index| key(&members[index]));
         members.sort_by_cached_key(key);
-        let fit = clock::align(sightings, &order, progress).map_err(Error::Scratch)?;
+        let mut report = |done, total| {
+            progress(Progress {
+                stage: "aligning clocks",
+                done,
+                total,
+            })
+        };
+        let fit = (sightings.join(&order, &mut report))
+            .and_then(|flights| fabtrace_clocks::fit(order.len(), &flights))
+            .map_err(Error::Scratch)?;
         for (member, clock) in members.iter_mut().zip(fit.clocks) {
             member.clock = clock;
         }

@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::time::Duration;
 
+use fabtrace_clocks::Alignment;
 use fabtrace_sink::event::Process;
 use fabtrace_sink::{Event, Record};
 use fabtrace_timeline::{Canvas, Encoder, Options, Tally, Timeline};
@@ -10,7 +11,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::chrome::Chrome;
-use crate::clock::Alignment;
 use crate::input::{self, Contents};
 use crate::merge::{Merge, Records};
 use crate::select::Filter;

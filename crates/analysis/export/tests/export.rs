@@ -144,6 +144,30 @@ fn clocks_that_agree_are_left_alone() {
 }
 
 #[test]
+fn three_arrivals_stamped_early_move_no_clock() {
+    for eager in [false, true] {
+        let ring = Ring {
+            eager,
+            ..Ring::default()
+        };
+        let dir = run(&ring);
+        let stamp = |mut record: Record| {
+            if matches!(record.event, Event::RecvComplete(e) if (40..43).contains(&e.msg)) {
+                record.time_ns -= 6_000_000;
+            }
+            record
+        };
+        ring.save(1, &dir.path().join("1.pftrace"), ring.records(1).map(stamp));
+        let summary = Merged::all(dir.path()).summary;
+        assert_eq!(summary.early_receives, 3);
+        for clock in summary.processes.iter().map(|process| process.clock) {
+            assert_eq!((clock.offset_ns, clock.drift_ppm), (0, 0.0));
+            assert!(clock.error_ns.unwrap() < 40_000, "{clock:?}");
+        }
+    }
+}
+
+#[test]
 fn no_drift_is_made_up_where_an_offset_will_do() {
     let summary = aligned(&Ring {
         ahead: |rank, _| rank as f64 * 80e3,

@@ -2,15 +2,15 @@
 
 /// Correcting `from` by more than `slack` beyond `to` would make a message arrive before it left.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Limit {
-    pub(super) from: usize,
-    pub(super) to: usize,
-    pub(super) slack: f64,
+pub(crate) struct Limit {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) slack: f64,
 }
 
 /// Lowers corrections, as little as it can, until all limits hold. Returns false if they
 /// contradict each other. This is Bellman and Ford's relaxation.
-pub(super) fn lower(corrections: &mut [f64], limits: &[Limit]) -> bool {
+pub(crate) fn lower(corrections: &mut [f64], limits: &[Limit]) -> bool {
     /// Less than this, in nanoseconds, is rounding.
     const NOISE: f64 = 1e-3;
     (0..=corrections.len()).any(|_| {
@@ -31,7 +31,7 @@ pub(super) fn lower(corrections: &mut [f64], limits: &[Limit]) -> bool {
 /// `references` are left alone. An end that no chain of messages limits is infinite.
 ///
 /// Limits that contradict each other are eased until they do not, and the ranges widened to match.
-pub(super) fn ranges(references: &[usize], limits: &[Limit]) -> Vec<(f64, f64)> {
+pub(crate) fn ranges(references: &[usize], limits: &[Limit]) -> Vec<(f64, f64)> {
     let farthest = |limits: &[Limit]| {
         let start = |(process, &reference)| {
             if process == reference {

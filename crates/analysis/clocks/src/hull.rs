@@ -1,18 +1,18 @@
 //! The lower convex hull of a stream of points.
 
 /// No pair of clocks is taken to drift apart faster than this.
-pub(super) const MAX_DRIFT: f64 = 500e-6;
+pub(crate) const MAX_DRIFT: f64 = 500e-6;
 
 /// Of points (time, delay), the few that decide whether a line lies below them all.
 #[derive(Debug, Default)]
-pub(super) struct Hull {
+pub(crate) struct Hull {
     points: Vec<(f64, f64)>,
     /// How many of the points are known to be corners.
     corners: usize,
 }
 
 impl Hull {
-    pub(super) fn add(&mut self, time: f64, delay: f64) {
+    pub(crate) fn add(&mut self, time: f64, delay: f64) {
         self.points.push((time, delay));
         if self.points.len() >= 2 * self.corners + 64 {
             self.prune();
@@ -20,7 +20,7 @@ impl Hull {
     }
 
     /// The highest that such a line can be at `time`.
-    pub(super) fn at(&mut self, time: f64) -> f64 {
+    pub(crate) fn at(&mut self, time: f64) -> f64 {
         self.prune();
         let reach = |&(x, y): &(f64, f64)| y + MAX_DRIFT * (time - x).abs();
         let least = self.points.iter().map(reach).fold(f64::INFINITY, f64::min);

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
 
+use fabtrace_clocks::{Flight, Flights};
 use fabtrace_sink::event::{Outcome, Path};
 use fabtrace_sink::{Event, Record};
 
@@ -134,13 +135,17 @@ impl Sightings {
             .try_for_each(|row| self.runs.push(row))
     }
 
-    /// Pairs them up. `numbers` gives each process's new number, and `report` is told how many
-    /// sightings are done, out of how many.
-    pub(super) fn join(
+    /// Pairs them up. Processes are numbered anew, by their place in `order`. `report` is told how
+    /// many sightings are done, out of how many.
+    pub(crate) fn join(
         mut self,
-        numbers: &[usize],
+        order: &[usize],
         report: &mut dyn FnMut(u64, u64),
-    ) -> io::Result<Flights> {
+    ) -> io::Result<FlightFile> {
+        let mut numbers = vec![0; order.len()];
+        for (number, &known_as) in order.iter().enumerate() {
+            numbers[known_as] = number;
+        }
         self.spill()?;
         self.unsorted = Vec::new();
         self.runs.flush()?;
@@ -183,25 +188,18 @@ impl Sightings {
             }
         }
         flights.flush()?;
-        Ok(Flights(flights))
+        Ok(FlightFile(flights))
     }
-}
-
-/// Something that left one process and reached another, each by its own clock.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Flight {
-    pub(super) from: usize,
-    pub(super) to: usize,
-    pub(super) sent_ns: u64,
-    pub(super) arrived_ns: u64,
 }
 
 /// Every flight of a job.
 #[derive(Debug)]
-pub(super) struct Flights(Table);
+pub(crate) struct FlightFile(Table);
 
-impl Flights {
-    pub(super) fn for_each(&self, mut visit: impl FnMut(Flight)) -> io::Result<()> {
+impl Flights for FlightFile {
+    type Error = io::Error;
+
+    fn for_each(&self, mut visit: impl FnMut(Flight)) -> io::Result<()> {
         let mut cursor = Cursor::new(&self.0, 0..self.0.len, ROWS_IN_MEMORY / 16);
         while let Some([from, to, sent_ns, arrived_ns]) = cursor.next()? {
             visit(Flight {
