@@ -88,9 +88,9 @@ pub(super) unsafe extern "C" fn isend<S: Size>(
             tag,
             registration: registration(conn, region, len)?,
         };
-        let lane = &mut *conn.enter()?;
-        let callback = lane.client.profiler;
-        let accepted = lane.engine.send(conn.key(), &post, |conn, msg| {
+        let entry = &mut *conn.enter()?;
+        let callback = entry.client.profiler;
+        let accepted = entry.engine.send(conn.key(), &post, |conn, msg| {
             // SAFETY: the step is this call's, and the callback that of its connection's NCCL.
             unsafe {
                 join::start(
@@ -143,9 +143,9 @@ pub(super) unsafe extern "C" fn irecv<S: Size, const OPTIONAL: bool>(
         let (conn, mut posts) = (token(comm, Kind::Connection)?, ArrayVec::new());
         // SAFETY: NCCL's contract.
         unsafe { gather(&mut posts, conn, count, (data, sizes, Some(tags), regions)) }?;
-        let lane = &mut *conn.enter()?;
-        let callback = lane.client.profiler.filter(|_| !steps.is_null());
-        let accepted = lane
+        let entry = &mut *conn.enter()?;
+        let callback = entry.client.profiler.filter(|_| !steps.is_null());
+        let accepted = entry
             .engine
             .recv(conn.key(), &posts, optional, |index, conn, msg| {
                 let request = Request {
@@ -218,15 +218,15 @@ pub(super) unsafe extern "C" fn test(
         // SAFETY: NCCL's contract.
         let done = unsafe { out(done, "result") }?.write(0);
         let (token, request) = Token::request_from_bits(request.addr())?;
-        let (lane, mut finished) = (&mut *token.enter()?, ArrayVec::new());
-        *done = lane.engine.test(request, &mut finished)?.into();
+        let (entry, mut finished) = (&mut *token.enter()?, ArrayVec::new());
+        *done = entry.engine.test(request, &mut finished)?.into();
         for (index, buffer) in finished.iter().enumerate() {
             if !sizes.is_null() {
                 // SAFETY: NCCL gives room for a size per buffer of the request.
                 unsafe { sizes.add(index).write(buffer.size as c_int) };
             }
-            // SAFETY: the engine gives each cookie back once, and the lane's callback is fixed.
-            unsafe { join::stop(lane.client.profiler, buffer.cookie) };
+            // SAFETY: the engine gives each cookie back once, and its entry's callback is fixed.
+            unsafe { join::stop(entry.client.profiler, buffer.cookie) };
         }
         Ok(())
     })

@@ -10,21 +10,21 @@ use fabtrace_guest::lock;
 use fabtrace_transport::Key;
 use fabtrace_transport::wire::{HANDLE_SIZE, Handle};
 
-use super::lanes::{self, Entered, NAP};
+use super::engines::{self, Entered, NAP};
 use super::{Client, Error, Kind, Token};
 
 /// How long an abort waits for the peer to stop writing, before it closes the endpoint instead.
-const PATIENCE: Duration = Duration::from_millis(750);
+const ABORT_WAIT_LIMIT: Duration = Duration::from_millis(750);
 /// For this long after waiting in vain, aborts do not wait: a job that is torn down has many.
-const IMPATIENCE: Duration = Duration::from_secs(2);
+const SKIP_WAITS_FOR: Duration = Duration::from_secs(2);
 
-/// The lane of each pending connect, by device, engine and listener. NCCL gives `connect` no state
+/// The slot of each pending connect, by device, engine and listener. NCCL gives `connect` no state
 /// of its own, and another host might retry on another thread.
 static DIALLING: Mutex<BTreeMap<(usize, u64, u64), usize>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn listen(client: Client, device: usize) -> Result<(Token, [u8; HANDLE_SIZE]), Error> {
-    let (index, mut lane) = lanes::enter_own(client, device)?;
-    let (listener, handle) = lane.engine.listen()?;
+    let (index, mut entry) = engines::enter_own(client, device)?;
+    let (listener, handle) = entry.engine.listen()?;
     Ok((Token::new(Kind::Listener, index, listener), handle.encode()))
 }
 
@@ -36,12 +36,12 @@ pub(crate) fn connect(
     let handle = Handle::parse(handle)?;
     let name = (device, handle.engine, handle.listener);
     let pending = lock(&DIALLING).remove(&name);
-    let pending = pending.and_then(|index| Some((index, lanes::enter(index).ok()?)));
-    let (index, mut lane) = match pending.filter(|(_, lane)| lane.engine.is_dialling(&handle)) {
+    let pending = pending.and_then(|index| Some((index, engines::enter(index).ok()?)));
+    let (index, mut entry) = match pending.filter(|(_, entry)| entry.engine.is_dialling(&handle)) {
         Some(pending) => pending,
-        None => lanes::enter_own(client, device)?,
+        None => engines::enter_own(client, device)?,
     };
-    let conn = lane.engine.connect(&handle)?;
+    let conn = entry.engine.connect(&handle)?;
     if conn.is_none() {
         lock(&DIALLING).insert(name, index);
     }
@@ -51,12 +51,12 @@ pub(crate) fn connect(
 /// Closes whatever the host has left open, pending connects included.
 pub(super) fn close_all() {
     lock(&DIALLING).clear();
-    lanes::close_all();
+    engines::close_all();
 }
 
 pub(crate) fn accept(listener: Token) -> Result<Option<Token>, Error> {
     let conn = listener.enter()?.engine.accept(listener.key())?;
-    Ok(conn.map(|conn| Token::new(Kind::Connection, listener.lane(), conn)))
+    Ok(conn.map(|conn| Token::new(Kind::Connection, listener.slot(), conn)))
 }
 
 pub(crate) fn register(
@@ -65,7 +65,7 @@ pub(crate) fn register(
     dmabuf: Option<DmaBuf>,
 ) -> Result<Token, Error> {
     let registration = conn.enter()?.engine.register(conn.key(), buffer, dmabuf)?;
-    Ok(Token::new(Kind::Registration, conn.lane(), registration))
+    Ok(Token::new(Kind::Registration, conn.slot(), registration))
 }
 
 pub(crate) fn close_listener(listener: Token) -> Result<(), Error> {
@@ -87,7 +87,7 @@ pub(crate) fn close(conn: Token) -> Result<(), Error> {
 
 /// A host may clean up in its own exit handlers, when there is nothing left to release.
 fn releasing(release: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
-    if lanes::has_exited() {
+    if engines::has_exited() {
         Ok(())
     } else {
         release()
@@ -97,26 +97,28 @@ fn releasing(release: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
 /// Gives the fabric and the peer a moment to let go of memory that has requests in flight, so
 /// that the connection's siblings are spared. Their thread keeps running meanwhile.
 fn withdraw(conn: Token, registration: Option<Key>) -> Result<Entered, Error> {
-    let mut lane = conn.enter()?;
-    if !lane.engine.withdraw(conn.key(), registration)?
-        || lane.gave_up.is_some_and(|at| at.elapsed() < IMPATIENCE)
+    let mut entry = conn.enter()?;
+    if !entry.engine.withdraw(conn.key(), registration)?
+        || entry
+            .waited_in_vain
+            .is_some_and(|at| at.elapsed() < SKIP_WAITS_FOR)
     {
-        return Ok(lane);
+        return Ok(entry);
     }
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + ABORT_WAIT_LIMIT;
     loop {
-        let busy = lane.engine.poll();
-        if lane.engine.is_quiet(conn.key()) {
-            return Ok(lane);
+        let busy = entry.engine.poll();
+        if entry.engine.is_quiet(conn.key()) {
+            return Ok(entry);
         }
         if Instant::now() >= deadline {
-            lane.gave_up = Some(Instant::now());
-            return Ok(lane);
+            entry.waited_in_vain = Some(Instant::now());
+            return Ok(entry);
         }
-        drop(lane);
+        drop(entry);
         if !busy {
             thread::sleep(NAP);
         }
-        lane = conn.enter()?;
+        entry = conn.enter()?;
     }
 }

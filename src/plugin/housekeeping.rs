@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabtrace_guest::fork;
 use rustix::thread::{Pid, gettid};
 
-use super::{lanes, session};
+use super::{engines, session};
 
 const PERIOD: Duration = Duration::from_millis(25);
 /// The most that fabtrace delays an exit.
@@ -22,7 +22,7 @@ pub(super) fn start() {
         while !fabtrace_guest::exiting() {
             thread::sleep(PERIOD);
             // A panic costs the engine that it came from, which the next round drops.
-            let _ = catch_unwind(lanes::tick_all);
+            let _ = catch_unwind(engines::tick_all);
             let _ = catch_unwind(session::tick);
         }
     });
@@ -53,7 +53,7 @@ extern "C" fn at_exit() {
     // So another thread does the work, and this one waits for only so long.
     let (done, wait) = std::sync::mpsc::channel::<()>();
     let winding_down = fabtrace_guest::spawn("fabtrace-exit", move || {
-        let _ = catch_unwind(lanes::exit);
+        let _ = catch_unwind(engines::exit);
         let _ = catch_unwind(session::exit);
         drop(done);
     });

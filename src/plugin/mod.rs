@@ -5,9 +5,9 @@
 
 mod connections;
 mod devices;
+mod engines;
 mod error;
 mod housekeeping;
-mod lanes;
 mod lifecycle;
 mod lifelines;
 mod logger;

@@ -3,10 +3,10 @@
 use fabtrace_transport::{Key, Request};
 
 use super::Error;
-use super::lanes::{self, Entered, MAX_LANES};
+use super::engines::{self, Entered, MAX_SLOTS};
 
-const LANE_SHIFT: u32 = Key::BITS;
-const KIND_SHIFT: u32 = LANE_SHIFT + MAX_LANES.ilog2();
+const SLOT_SHIFT: u32 = Key::BITS;
+const KIND_SHIFT: u32 = SLOT_SHIFT + MAX_SLOTS.ilog2();
 
 /// What a token names. None is 0, so a token is never null, nor NCCL's special request `0x1`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,14 +20,14 @@ pub(crate) enum Kind {
     Flush,
 }
 
-/// A kind, a lane, and a key in that lane's engine.
+/// A kind, a slot, and a key in that slot's engine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Token(usize);
 
 impl Token {
     #[inline]
-    pub(super) fn new(kind: Kind, lane: usize, key: Key) -> Self {
-        Self((kind as usize) << KIND_SHIFT | lane << LANE_SHIFT | key.bits() as usize)
+    pub(super) fn new(kind: Kind, slot: usize, key: Key) -> Self {
+        Self((kind as usize) << KIND_SHIFT | slot << SLOT_SHIFT | key.bits() as usize)
     }
 
     #[inline]
@@ -60,7 +60,7 @@ impl Token {
             Request::Recv(key) => (Kind::Recv, key),
             Request::Flush(key) => (Kind::Flush, key),
         };
-        Self::new(kind, self.lane(), key)
+        Self::new(kind, self.slot(), key)
     }
 
     /// The inverse of [`Token::request`].
@@ -76,8 +76,8 @@ impl Token {
     }
 
     #[inline]
-    pub(super) fn lane(self) -> usize {
-        (self.0 >> LANE_SHIFT) % MAX_LANES
+    pub(super) fn slot(self) -> usize {
+        (self.0 >> SLOT_SHIFT) % MAX_SLOTS
     }
 
     #[inline]
@@ -88,7 +88,7 @@ impl Token {
     /// The key of a registration, which must be in the same engine as `conn`.
     #[inline]
     pub(crate) fn key_beside(self, conn: Self) -> Result<Key, Error> {
-        if self.lane() != conn.lane() {
+        if self.slot() != conn.slot() {
             return Err(Error::invalid(
                 "the memory handle is not an open one of this connection",
             ));
@@ -99,7 +99,7 @@ impl Token {
     /// Locks the token's engine.
     #[inline(always)]
     pub(crate) fn enter(self) -> Result<Entered, Error> {
-        lanes::enter(self.lane())
+        engines::enter(self.slot())
     }
 }
 

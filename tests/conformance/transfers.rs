@@ -85,7 +85,7 @@ fn eager_may_be_off_zero_default_or_largest() {
         let job = logging(job, "eager_recv").run();
         let eager = logged(&job, "eager_recv");
         let largest = eager.iter().map(|event| number(event, "bytes")).max();
-        // A message that finds its receive advertised may be written instead.
+        // A message that finds its control message there may be written instead.
         assert!(
             largest <= most && largest >= most.map(|most| most.min(1)),
             "{setting}: {largest:?}"

@@ -22,7 +22,7 @@ fn a_peer_that_is_stopped_for_longer_than_the_timeout_is_only_a_stall() {
         let (mut from, mut into) = (sender.buffer(HUGE).unwrap(), receiver.buffer(HUGE).unwrap());
         pattern::fill(from.bytes_mut(), me);
         let recv = irecv(&mut receiver, &[into.all()]);
-        // This exchange brings the advert too, so the send will fill the sockets.
+        // This exchange brings the control message too, so the send will fill the sockets.
         let (mut ping, mut pong) = rank.ring_named(&net, "ping");
         send_filled(&mut ping, SMALL, 0);
         recv_checked(&mut pong, SMALL, 0);
@@ -62,7 +62,7 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
         let net = rank.net();
         if rank.index() == 0 {
             let mut sender = rank.connect(&net, "last");
-            // The advert has come before this.
+            // The control message has come before this.
             recv_checked(&mut rank.accept(&net, "back"), SMALL, 0);
             rank.put("posted", []);
             rank.get("go");

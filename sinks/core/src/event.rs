@@ -152,7 +152,7 @@ crate::declare::events! {
         rail: u8 = about!(rail),
         bytes: u64 = "The size of the message.",
     }
-    /// The receiver began to advertise a buffer. It skips this where it expects an eager message.
+    /// The receiver began to send a buffer's control message, unless it expects an eager message.
     13 ctrl_write_start CtrlWriteStart {
         conn: u64 = about!(conn),
         msg: u64 = about!(msg),

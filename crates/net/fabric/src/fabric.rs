@@ -148,8 +148,9 @@ pub trait Fabric: Send {
     /// Ends a registration that no posted operation uses.
     fn deregister(&mut self, region: RegionId);
 
-    /// How peers name the byte at `address`, which lies in a [`Access::Target`] region.
-    fn remote(&self, region: RegionId, rail: u8, address: usize) -> Remote;
+    /// Readies a rail for remote access to the byte at `address`, which may wake a thread, and
+    /// returns how peers name that byte. It lies in an [`Access::Target`] region.
+    fn prepare_target(&mut self, region: RegionId, rail: u8, address: usize) -> Remote;
 
     /// Posts a packet to receive any one message.
     fn post_recv(
@@ -188,9 +189,9 @@ pub trait Fabric: Send {
     /// the rail's earlier writes to GPU memory.
     fn post_flush(&mut self, route: Route, source: Remote, token: Token) -> Result<(), Refusal>;
 
-    /// Hints that no write is under way in either direction, until the next [`Fabric::remote`] or
-    /// [`Fabric::post_write`].
-    fn rest(&mut self) {}
+    /// Hints that no write is under way in either direction, until the next
+    /// [`Fabric::prepare_target`] or [`Fabric::post_write`].
+    fn expect_no_writes(&mut self) {}
 
     /// Makes progress on every rail, and appends a bounded batch of completions to `out`.
     fn poll(&mut self, out: &mut Vec<Completion>);

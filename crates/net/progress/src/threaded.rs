@@ -1,6 +1,5 @@
 //! Fabrics of one rail each, as one [`Fabric`].
 
-use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 
@@ -31,7 +30,7 @@ pub struct Threaded {
     share_a_wire: bool,
     stood_in_ns: u64,
     /// One of the two intervals above.
-    pause_ns: Cell<u64>,
+    pause_ns: u64,
     /// Completions that came out where there was no way to return them.
     unreported: Vec<Completion>,
 }
@@ -46,7 +45,7 @@ struct Other {
 struct Region {
     id: RegionId,
     start: usize,
-    /// How peers name `start`, kept here so that advertising a buffer takes no lock.
+    /// How peers name `start`, kept here so that a control message takes no lock.
     remote: Remote,
 }
 
@@ -80,7 +79,7 @@ impl Other {
         let fabric = &mut self.worker.lock().fabric;
         let (id, start) = (fabric.register(buffer, access, dmabuf)?, buffer.address());
         let remote = match access {
-            Access::Target => fabric.remote(id, 0, start),
+            Access::Target => fabric.prepare_target(id, 0, start),
             Access::Source => Remote::default(),
         };
         self.regions.insert(region.0, Region { id, start, remote });
@@ -119,7 +118,7 @@ impl Threaded {
             others: (1..).zip(rails).map(other).collect::<Result<_, _>>()?,
             share_a_wire,
             stood_in_ns: 0,
-            pause_ns: Cell::new(AT_REST_EVERY_NS),
+            pause_ns: AT_REST_EVERY_NS,
             unreported: Vec::new(),
         })
     }
@@ -227,14 +226,14 @@ impl Fabric for Threaded {
         }
     }
 
-    fn remote(&self, region: RegionId, rail: u8, address: usize) -> Remote {
+    fn prepare_target(&mut self, region: RegionId, rail: u8, address: usize) -> Remote {
         let Some(other) = self.other(rail) else {
-            return self.first.remote(region, rail, address);
+            return self.first.prepare_target(region, rail, address);
         };
         // A peer is about to be told where to write.
         other.worker.wake();
-        self.pause_ns.set(STAND_IN_EVERY_NS);
         let Region { start, remote, .. } = other.regions[&region.0];
+        self.pause_ns = STAND_IN_EVERY_NS;
         Remote {
             address: remote.address + (address - start) as u64,
             key: remote.key,
@@ -268,7 +267,7 @@ impl Fabric for Threaded {
     }
 
     fn post_write(&mut self, route: Route, write: Write, token: Token) -> Result<(), Refusal> {
-        self.pause_ns.set(STAND_IN_EVERY_NS);
+        self.pause_ns = STAND_IN_EVERY_NS;
         let Some(other) = self.other_mut(route.rail) else {
             return self.first.post_write(route, write, token);
         };
@@ -307,8 +306,8 @@ impl Fabric for Threaded {
         }
     }
 
-    fn rest(&mut self) {
-        self.pause_ns.set(AT_REST_EVERY_NS);
+    fn expect_no_writes(&mut self) {
+        self.pause_ns = AT_REST_EVERY_NS;
     }
 
     fn poll(&mut self, out: &mut Vec<Completion>) {
@@ -318,7 +317,7 @@ impl Fabric for Threaded {
             // The fabric may be abandoned after any poll now, and its library shut down. The
             // threads take no new turn, and the lock waits out one that has begun.
             self.workers().for_each(|worker| _ = worker.lock().turn());
-        } else if clock::now_ns().abs_diff(self.stood_in_ns) >= self.pause_ns.get() {
+        } else if clock::now_ns().abs_diff(self.stood_in_ns) >= self.pause_ns {
             self.workers().for_each(|worker| worker.stand_in());
             self.stood_in_ns = clock::now_ns();
         }

@@ -10,7 +10,7 @@ use fabtrace_fabric::{Completion, Error, Fabric, Refusal};
 use crate::rail::{Order, Queues, Rail};
 
 /// How long a thread spins with nothing beginning or ending, before it parks.
-const LINGER: Duration = Duration::from_millis(1);
+const SPIN_FOR: Duration = Duration::from_millis(1);
 /// A thread's panic becomes the caller's, which costs the engine and fails its requests.
 const PANICKED: &str = "a progress thread panicked";
 
@@ -35,7 +35,7 @@ impl Shared {
             loop {
                 match self.turn() {
                     Some(true) => active = Instant::now(),
-                    Some(false) if active.elapsed() >= LINGER => break,
+                    Some(false) if active.elapsed() >= SPIN_FOR => break,
                     Some(false) => thread::yield_now(),
                     None => return,
                 }

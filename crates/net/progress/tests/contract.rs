@@ -73,12 +73,12 @@ impl End {
     }
 
     /// The write of a slot to the same one of `peer`, which this tells to expect it.
-    fn write_of(&self, slot: usize, peer: &End, rail: u8) -> Write {
+    fn write_of(&self, slot: usize, peer: &mut End, rail: u8) -> Write {
         let (ours, theirs) = (self.memory.buffer(), peer.memory.buffer());
         Write {
             source: ours.part(ours.address() + slot * SLOT, SLOT).unwrap(),
             region: self.region,
-            target: (peer.fabric).remote(peer.region, rail, theirs.address() + slot * SLOT),
+            target: (peer.fabric).prepare_target(peer.region, rail, theirs.address() + slot * SLOT),
             immediate: Some(slot as u32),
         }
     }
@@ -121,7 +121,7 @@ fn every_write_ends_once_and_lands_on_its_rail() {
         let routes = a.routes_to(&mut b);
         let sent: Vec<_> = (0..RAILS).cycle().zip(0..SLOTS as u32).collect();
         for &(rail, slot) in &sent {
-            let write = a.write_of(slot as usize, &b, rail);
+            let write = a.write_of(slot as usize, &mut b, rail);
             a.post(routes[usize::from(rail)], write, || b.poll());
         }
         until(|| {
@@ -139,7 +139,7 @@ fn every_write_ends_once_and_lands_on_its_rail() {
 #[test]
 fn a_write_lands_though_the_targets_thread_is_parked() {
     let (_world, mut a, mut b) = pair(1);
-    let write = a.write_of(7, &b, 2);
+    let write = a.write_of(7, &mut b, 2);
     thread::sleep(Duration::from_millis(100));
     let route = a.routes_to(&mut b)[2];
     a.post(route, write, || ());
@@ -155,13 +155,13 @@ fn a_silent_peer_holds_up_no_other_and_closing_fails_only_its_writes() {
     let (world, mut a, mut b) = pair(2);
     let mut silent = End::new(&world, Access::Target);
     // Its threads are never woken, so it never accepts a connection.
-    let stuck = a.write_of(0, &b, 1);
+    let stuck = a.write_of(0, &mut b, 1);
     let (nowhere, route) = (a.routes_to(&mut silent)[1], a.routes_to(&mut b)[1]);
     for slot in 1..SLOTS as u32 {
         let immediate = Some(slot);
         a.post(nowhere, Write { immediate, ..stuck }, || ());
     }
-    a.post(route, a.write_of(0, &b, 1), || ());
+    a.post(route, a.write_of(0, &mut b, 1), || ());
     until(|| {
         a.poll();
         b.poll();
@@ -178,7 +178,7 @@ fn closing_in_flight_ends_every_write_and_reads_no_more() {
         let (_world, mut a, mut b) = pair(seed);
         let (routes, count) = (a.routes_to(&mut b), 1 + 30 * seed as usize);
         for (slot, &route) in routes.iter().cycle().take(count).enumerate() {
-            a.post(route, a.write_of(slot, &b, route.rail), || b.poll());
+            a.post(route, a.write_of(slot, &mut b, route.rail), || b.poll());
         }
         a.note(|fabric, out| fabric.close_port(routes[0].port, out));
         assert_eq!(a.done.len(), count);
@@ -200,7 +200,7 @@ fn closing_in_flight_ends_every_write_and_reads_no_more() {
 #[test]
 fn misuse_is_refused_at_once() {
     let (world, mut a, mut b) = pair(3);
-    let (route, write) = (a.routes_to(&mut b)[1], a.write_of(0, &b, 1));
+    let (route, write) = (a.routes_to(&mut b)[1], a.write_of(0, &mut b, 1));
     let packet = a.fabric.packets(1, 8).unwrap().remove(0);
     let sent = a.fabric.post_send(route, packet, 8, 0);
     assert!(matches!(sent, Err((Refusal::Failed(_), _))));
@@ -219,7 +219,7 @@ fn a_threads_panic_reaches_the_caller() {
     // The simulator panics at a source that its region does not cover.
     let write = Write {
         source: b.memory.buffer(),
-        ..a.write_of(0, &b, 1)
+        ..a.write_of(0, &mut b, 1)
     };
     a.post(route, write, || ());
     thread::sleep(Duration::from_millis(100));

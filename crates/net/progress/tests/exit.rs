@@ -23,7 +23,7 @@ fn at_exit_the_threads_end_and_the_caller_finishes_their_work() {
     let write = Write {
         source: from.buffer(),
         region: region.unwrap(),
-        target: fabric.remote(room.unwrap(), 1, into.buffer().address()),
+        target: fabric.prepare_target(room.unwrap(), 1, into.buffer().address()),
         immediate: None,
     };
 

@@ -8,7 +8,7 @@ use fabtrace_fabric::{
     PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Write,
 };
 
-use crate::flight::{Cargo, Flight, Stage};
+use crate::flight::{Flight, Payload, Stage};
 use crate::world::{HostId, Port, Region, State, World};
 
 pub(crate) struct SimFabric {
@@ -37,7 +37,7 @@ impl SimFabric {
             flight.from == from && flight.rail == route.rail && flight.owed.is_some()
         };
         let is_full = state.flights.iter().filter(is_out).count() >= state.profile.max_out;
-        if is_connecting || is_full || state.rng.f32() < state.refuse {
+        if is_connecting || is_full || state.rng.f32() < state.refusal_chance {
             Err(Refusal::Busy)
         } else {
             Ok(())
@@ -47,7 +47,7 @@ impl SimFabric {
     fn launch(
         &self,
         route: Route,
-        cargo: Cargo,
+        payload: Payload,
         bytes: Vec<u8>,
         source: Option<Buffer>,
         owed: (Token, Option<Packet>),
@@ -57,7 +57,7 @@ impl SimFabric {
             from,
             to,
             rail,
-            cargo,
+            payload,
             bytes,
             stage: Stage::Posted { source },
             owed: Some(owed),
@@ -185,7 +185,7 @@ impl Fabric for SimFabric {
             .expect("the region is not registered");
     }
 
-    fn remote(&self, region: RegionId, rail: u8, address: usize) -> Remote {
+    fn prepare_target(&mut self, region: RegionId, rail: u8, address: usize) -> Remote {
         let state = self.world.state();
         let (buffer, access) = self.region(&state, region);
         assert!(
@@ -217,7 +217,7 @@ impl Fabric for SimFabric {
             port.open && posted.len() < state.profile.max_posted,
             "the receive queue is closed or full"
         );
-        if state.rng.f32() < state.refuse / 4.0 {
+        if state.rng.f32() < state.refusal_chance / 4.0 {
             return Err((Refusal::Busy, packet));
         }
         posted.push_back((token, packet));
@@ -244,7 +244,7 @@ impl Fabric for SimFabric {
             tamper(&mut bytes);
         }
         drop(state);
-        self.launch(route, Cargo::Message, bytes, None, (token, Some(packet)));
+        self.launch(route, Payload::Message, bytes, None, (token, Some(packet)));
         Ok(())
     }
 
@@ -272,7 +272,7 @@ impl Fabric for SimFabric {
         self.admit(route)?;
         self.launch(
             route,
-            Cargo::Write { target, immediate },
+            Payload::Write { target, immediate },
             Vec::new(),
             Some(source),
             (token, None),
@@ -295,7 +295,7 @@ impl Fabric for SimFabric {
         let bytes = packet[range].to_vec();
         self.launch(
             route,
-            Cargo::Write {
+            Payload::Write {
                 target,
                 immediate: None,
             },
@@ -310,7 +310,7 @@ impl Fabric for SimFabric {
         self.admit(route)?;
         self.launch(
             route,
-            Cargo::Flush { source },
+            Payload::Flush { source },
             Vec::new(),
             None,
             (token, None),
@@ -326,7 +326,7 @@ impl Fabric for SimFabric {
         state.rng.shuffle(&mut host.completions);
         out.extend(
             host.completions
-                .extract_if(.., |_| state.rng.f32() < state.hurry),
+                .extract_if(.., |_| state.rng.f32() < state.move_chance),
         );
     }
 }

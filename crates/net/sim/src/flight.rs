@@ -4,7 +4,7 @@ use fabtrace_fabric::{Access, Buffer, Completion, Error, Location, Packet, Remot
 
 use crate::world::{HostId, State};
 
-pub(crate) enum Cargo {
+pub(crate) enum Payload {
     Message,
     Write {
         target: Remote,
@@ -32,7 +32,7 @@ pub(crate) struct Flight {
     pub(crate) from: usize,
     pub(crate) to: usize,
     pub(crate) rail: u8,
-    pub(crate) cargo: Cargo,
+    pub(crate) payload: Payload,
     pub(crate) bytes: Vec<u8>,
     pub(crate) stage: Stage,
     /// What its completion gives back, until it has had one.
@@ -44,7 +44,7 @@ impl State {
     pub(crate) fn advance(&mut self, host: HostId) {
         let mut flights = std::mem::take(&mut self.flights);
         self.rng.shuffle(&mut flights);
-        flights.retain_mut(|flight| self.rng.f32() >= self.hurry || self.step(flight, host));
+        flights.retain_mut(|flight| self.rng.f32() >= self.move_chance || self.step(flight, host));
         self.flights = flights;
     }
 
@@ -85,9 +85,9 @@ impl State {
         }
         flight.stage = Stage::Departed;
         let may_end_early = matches!(
-            flight.cargo,
-            Cargo::Message
-                | Cargo::Write {
+            flight.payload,
+            Payload::Message
+                | Payload::Write {
                     immediate: Some(_),
                     ..
                 }
@@ -101,8 +101,8 @@ impl State {
     /// Returns whether it has wholly arrived, or else the rule that it broke.
     fn arrive(&mut self, flight: &mut Flight) -> Result<bool, &'static str> {
         let (host, half) = (self.ports[flight.to].host, flight.bytes.len() / 2);
-        let completion = match (&flight.cargo, &flight.stage) {
-            (Cargo::Message, _) => {
+        let completion = match (&flight.payload, &flight.stage) {
+            (Payload::Message, _) => {
                 let posted = self.ports[flight.to].posted[usize::from(flight.rail)].pop_front();
                 let (token, mut packet) =
                     posted.ok_or("a message arrived with no receive posted")?;
@@ -116,21 +116,21 @@ impl State {
                     result: Ok(flight.bytes.len()),
                 })
             }
-            (&Cargo::Flush { source }, _) => {
+            (&Payload::Flush { source }, _) => {
                 if self.resolve(flight, source, 1)?.location() != Location::Cuda {
                     return Err("host memory is not open to remote reads");
                 }
                 self.flushes[usize::from(flight.rail)] += 1;
                 None
             }
-            (&Cargo::Write { immediate, .. }, &Stage::HalfWritten { target }) => {
+            (&Payload::Write { immediate, .. }, &Stage::HalfWritten { target }) => {
                 self.heap.write(target, &flight.bytes[..half]);
                 immediate.map(|immediate| Completion::Landed {
                     rail: flight.rail,
                     immediate,
                 })
             }
-            (&Cargo::Write { target, .. }, _) => {
+            (&Payload::Write { target, .. }, _) => {
                 let target = self.resolve(flight, target, flight.bytes.len())?;
                 let rest = target
                     .part(target.address() + half, target.len() - half)

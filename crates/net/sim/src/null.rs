@@ -132,7 +132,7 @@ impl Fabric for NullFabric {
 
     fn deregister(&mut self, _: RegionId) {}
 
-    fn remote(&self, _: RegionId, _: u8, _: usize) -> Remote {
+    fn prepare_target(&mut self, _: RegionId, _: u8, _: usize) -> Remote {
         Remote::default()
     }
 

@@ -50,8 +50,8 @@ pub(crate) struct State {
     pub(crate) profile: Profile,
     pub(crate) rng: fastrand::Rng,
     /// How likely it is that a post is refused, and that something moves in a poll.
-    pub(crate) refuse: f32,
-    pub(crate) hurry: f32,
+    pub(crate) refusal_chance: f32,
+    pub(crate) move_chance: f32,
     pub(crate) hosts: Vec<Host>,
     pub(crate) ports: Vec<Port>,
     pub(crate) regions: BTreeMap<u32, Region>,
@@ -74,8 +74,8 @@ impl World {
         let mut rng = fastrand::Rng::with_seed(seed);
         Self(Arc::new(Mutex::new(State {
             profile,
-            refuse: [0.0, 0.1, 0.5][rng.usize(..3)],
-            hurry: [0.15, 0.5, 0.95][rng.usize(..3)],
+            refusal_chance: [0.0, 0.1, 0.5][rng.usize(..3)],
+            move_chance: [0.15, 0.5, 0.95][rng.usize(..3)],
             rng,
             hosts: Vec::new(),
             ports: Vec::new(),

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use fabtrace_sink::event::Direction;
 
 use crate::names::{Msg, Names};
-use crate::wire::{Advert, Close};
+use crate::wire::{Close, ControlMessage};
 use crate::{Error, Failure, Key};
 
 /// The state of a sending end.
 #[derive(Debug, Default)]
 pub(crate) struct Sender {
-    /// Sends with no advert yet, and adverts with no send yet. Both are oldest first.
+    /// Sends with no control message yet, and control messages with no send yet. Both are oldest
+    /// first.
     pub(crate) waiting: VecDeque<(Msg, Key)>,
-    pub(crate) adverts: VecDeque<(Msg, Advert)>,
+    pub(crate) control_messages: VecDeque<(Msg, ControlMessage)>,
     /// How many messages in a row went eagerly.
     pub(crate) streak: u32,
 }
@@ -54,8 +55,9 @@ pub(crate) struct Conn {
     pub(crate) names: Names,
     pub(crate) tx: Sender,
     pub(crate) rx: Receiver,
-    /// Hushing messages sent or received, and how many of them a `Want` has overruled.
-    pub(crate) hushes: u64,
+    /// Eager messages with `hold_control` that were sent or received, and how many of them a `Want`
+    /// has overruled.
+    pub(crate) control_holds: u64,
     pub(crate) overruled: u64,
     /// Eager messages, immediates and notices sent or received: what a `Close` counts.
     pub(crate) carried: u64,
@@ -87,7 +89,7 @@ impl Conn {
             names: Names::new(first_ordinal),
             tx: Sender::default(),
             rx: Receiver::default(),
-            hushes: 0,
+            control_holds: 0,
             overruled: 0,
             carried: 0,
             requests: 0,
@@ -109,9 +111,9 @@ impl Conn {
             .map_or(Ok(()), |failure| Err(Error::Failed(Arc::clone(failure))))
     }
 
-    /// Whether the receiver may be holding adverts back.
-    pub(crate) fn is_hushed(&self) -> bool {
-        self.hushes > self.overruled
+    /// Whether the receiver may be holding control messages back.
+    pub(crate) fn holds_control_messages(&self) -> bool {
+        self.control_holds > self.overruled
     }
 
     /// Whether the peer has closed, and all that it sent has arrived.

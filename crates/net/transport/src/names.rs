@@ -15,7 +15,7 @@ const ORDINAL_MASK: u64 = (1 << ORDINAL_BITS) - 1;
 pub(crate) type Msg = u64;
 
 #[derive(Debug)]
-struct Lane {
+struct TagCounter {
     tag: i32,
     next: u64,
 }
@@ -24,8 +24,8 @@ struct Lane {
 #[derive(Debug)]
 pub(crate) struct Names {
     /// Most connections have one tag, which then needs no hashing.
-    usual: Option<(u32, Lane)>,
-    others: FxHashMap<u32, Lane>,
+    usual: Option<(u32, TagCounter)>,
+    others: FxHashMap<u32, TagCounter>,
     first: u64,
 }
 
@@ -41,49 +41,56 @@ impl Names {
     /// Makes sure that `tag` can be told from the connection's others.
     #[inline]
     pub(crate) fn admit(&mut self, tag: i32) -> Result<(), Error> {
-        self.lane(tag).map(drop)
+        self.counter(tag).map(drop)
     }
 
     /// The number of the next message with this tag.
     #[inline]
     pub(crate) fn next(&mut self, tag: i32) -> Result<Msg, Error> {
-        let lane = self.lane(tag)?;
-        let ordinal = lane.next & ORDINAL_MASK;
-        lane.next += 1;
+        let counter = self.counter(tag)?;
+        let ordinal = counter.next & ORDINAL_MASK;
+        counter.next += 1;
         Ok((tag as u64) << ORDINAL_BITS | ordinal)
     }
 
     /// Whether [`Names::next`] has given this number.
     pub(crate) fn is_used(&self, msg: Msg) -> bool {
         let low_bits = (msg >> ORDINAL_BITS) as u32;
-        let lane = match &self.usual {
-            Some((usual, lane)) if *usual == low_bits => Some(lane),
+        let counter = match &self.usual {
+            Some((usual, counter)) if *usual == low_bits => Some(counter),
             _ => self.others.get(&low_bits),
         };
-        lane.is_some_and(|lane| {
-            let behind = lane.next.wrapping_sub(msg) & ORDINAL_MASK;
+        counter.is_some_and(|counter| {
+            let behind = counter.next.wrapping_sub(msg) & ORDINAL_MASK;
             (1..ORDINAL_MASK / 2).contains(&behind)
         })
     }
 
     #[inline]
-    fn lane(&mut self, tag: i32) -> Result<&mut Lane, Error> {
+    fn counter(&mut self, tag: i32) -> Result<&mut TagCounter, Error> {
         let low_bits = ((tag as u64) << ORDINAL_BITS >> ORDINAL_BITS) as u32;
         let next = self.first;
-        let lane = match self.usual.get_or_insert((low_bits, Lane { tag, next })) {
-            (usual, lane) if *usual == low_bits => lane,
-            _ => other_lane(&mut self.others, low_bits, Lane { tag, next }),
+        let counter = match self
+            .usual
+            .get_or_insert((low_bits, TagCounter { tag, next }))
+        {
+            (usual, counter) if *usual == low_bits => counter,
+            _ => other_counter(&mut self.others, low_bits, TagCounter { tag, next }),
         };
-        if lane.tag != tag {
-            return Err(too_alike(lane.tag, tag));
+        if counter.tag != tag {
+            return Err(too_alike(counter.tag, tag));
         }
-        Ok(lane)
+        Ok(counter)
     }
 }
 
 #[inline(never)]
-fn other_lane(lanes: &mut FxHashMap<u32, Lane>, low_bits: u32, new: Lane) -> &mut Lane {
-    lanes.entry(low_bits).or_insert(new)
+fn other_counter(
+    counters: &mut FxHashMap<u32, TagCounter>,
+    low_bits: u32,
+    new: TagCounter,
+) -> &mut TagCounter {
+    counters.entry(low_bits).or_insert(new)
 }
 
 #[cold]

@@ -3,7 +3,7 @@
 use fabtrace_fabric::{Error, Fabric, Packet};
 
 use crate::MAX_RECVS;
-use crate::link::{Draft, Rider};
+use crate::link::{Draft, Waiter};
 use crate::wire::Header;
 
 /// How many packets are registered at a time.
@@ -14,7 +14,7 @@ const CHUNK: usize = 64;
 pub(crate) struct Pool {
     size: usize,
     packets: Vec<Packet>,
-    riders: Vec<Vec<Rider>>,
+    waiters: Vec<Vec<Waiter>>,
 }
 
 impl Pool {
@@ -22,7 +22,7 @@ impl Pool {
         Self {
             size,
             packets: Vec::new(),
-            riders: Vec::new(),
+            waiters: Vec::new(),
         }
     }
 
@@ -48,23 +48,23 @@ impl Pool {
     /// An outgoing packet with room kept for its header.
     #[inline]
     pub(crate) fn draft(&mut self, fabric: &mut dyn Fabric) -> Result<Draft, Error> {
-        let (packet, riders) = (
+        let (packet, waiters) = (
             self.take(fabric)?,
-            self.riders
+            self.waiters
                 .pop()
                 .unwrap_or_else(|| Vec::with_capacity(MAX_RECVS)),
         );
         Ok(Draft {
             packet,
             len: Header::SIZE,
-            riders,
+            waiters,
         })
     }
 
     /// Keeps a list's allocation for the next draft.
     #[inline]
-    pub(crate) fn put_riders(&mut self, mut riders: Vec<Rider>) {
-        riders.clear();
-        self.riders.push(riders);
+    pub(crate) fn put_waiters(&mut self, mut waiters: Vec<Waiter>) {
+        waiters.clear();
+        self.waiters.push(waiters);
     }
 }

@@ -94,10 +94,10 @@ pub(crate) struct Send {
     pub(crate) writing: [u32; MAX_RAILS],
 }
 
-/// How far a buffer's advert has got.
+/// How far a buffer's control message has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Advertised {
-    No,
+pub(crate) enum ControlState {
+    Unsent,
     Leaving,
     Left,
 }
@@ -115,8 +115,8 @@ pub(crate) struct Recv {
     /// Whether it is the first buffer of its request, and the next one if there is one.
     pub(crate) leads: bool,
     pub(crate) next: Option<Key>,
-    pub(crate) advertised: Advertised,
-    /// Whether it completes with its advert.
+    pub(crate) control: ControlState,
+    /// Whether it completes with its control message.
     pub(crate) silent: bool,
     /// Bytes and segments that have arrived.
     pub(crate) size: usize,
@@ -131,7 +131,7 @@ impl Recv {
             transfer,
             leads,
             next: None,
-            advertised: Advertised::No,
+            control: ControlState::Unsent,
             silent,
             size: 0,
             segments: 0,

@@ -8,7 +8,7 @@ use fabtrace_driver::{Listener, Net, Receiver, Sender};
 
 use crate::pipe::PluginPipe;
 use crate::plan::Figure;
-use crate::worker::{PATIENCE, Trial, to_handle};
+use crate::worker::{NO_PROGRESS_LIMIT, Trial, to_handle};
 
 /// The time to make `count` connections, and the memory in use once each has carried a message.
 pub(crate) fn set_up(
@@ -81,8 +81,8 @@ fn connect(trial: &Trial, net: &Net, count: usize) -> Result<(Vec<(Sender, Recei
         .any(|(_, _, sender, receiver)| sender.is_none() || receiver.is_none())
     {
         ensure!(
-            began.elapsed() < PATIENCE,
-            "{count} connections took more than {PATIENCE:?}"
+            began.elapsed() < NO_PROGRESS_LIMIT,
+            "{count} connections took more than {NO_PROGRESS_LIMIT:?}"
         );
         for (handle, listener, sender, receiver) in &mut pairs {
             if sender.is_none() {

@@ -50,7 +50,7 @@ impl RawPipe {
         let source = (source, fabric.register(source, Access::Source, None)?);
         let region = fabric.register(target, Access::Target, None)?;
 
-        let Remote { address, key } = fabric.remote(region, 0, target.address());
+        let Remote { address, key } = fabric.prepare_target(region, 0, target.address());
         let (endpoint, address, key) =
             trial.swap(&(fabric.address(port, 0).to_vec(), address, key))?;
         let mut pipe = Self {

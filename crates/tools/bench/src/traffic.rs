@@ -9,7 +9,7 @@ use crate::Test;
 use crate::pipe::Pipe;
 use crate::plan::Figure;
 use crate::report::quantile;
-use crate::worker::{PATIENCE, Trial};
+use crate::worker::{NO_PROGRESS_LIMIT, Trial};
 
 /// The steps that NCCL keeps open for one operation.
 const STEPS: usize = 8;
@@ -78,7 +78,7 @@ fn stream(trial: &Trial, pipe: &mut impl Pipe, size: usize, window: usize) -> Re
 /// Both ends on one thread, over the null fabric. Half of the time is each side's.
 pub(crate) fn overhead(trial: &Trial, net: &Net) -> Result<Vec<Figure>> {
     const SIZE: usize = 8;
-    let (mut sender, mut receiver) = net.pair(0, PATIENCE)?;
+    let (mut sender, mut receiver) = net.pair(0, NO_PROGRESS_LIMIT)?;
     let (mut from, mut into) = (sender.buffer(SIZE)?, receiver.buffer(SIZE)?);
     let figure = |window: usize| {
         from.bytes_mut().fill(window as u8);

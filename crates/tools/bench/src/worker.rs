@@ -17,7 +17,7 @@ use crate::raw::RawPipe;
 use crate::{Test, Transport, connections, events, traffic};
 
 /// How long a subject may make no progress before its trial fails.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const NO_PROGRESS_LIMIT: Duration = Duration::from_secs(30);
 
 /// Starts a sink.
 pub(crate) type Start = fn(&Context) -> Result<Arc<dyn Output>, StartError>;
@@ -97,7 +97,7 @@ impl Trial {
     pub(crate) fn both_ways(&self, net: &Net) -> Result<(Sender, Receiver)> {
         let listener = net.listen(0)?;
         let handle = to_handle(&self.swap(&listener.handle().to_vec())?)?;
-        Ok(net.connect_and_accept(0, handle, listener, PATIENCE)?)
+        Ok(net.connect_and_accept(0, handle, listener, NO_PROGRESS_LIMIT)?)
     }
 
     /// Gives the other side's worker a value and takes its own, so it is also a barrier.
@@ -166,7 +166,10 @@ pub(crate) fn spin<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<
             }
         }
         let waited = since.get_or_insert_with(Instant::now).elapsed();
-        ensure!(waited < PATIENCE, "nothing happened for {PATIENCE:?}");
+        ensure!(
+            waited < NO_PROGRESS_LIMIT,
+            "nothing happened for {NO_PROGRESS_LIMIT:?}"
+        );
         thread::yield_now();
     }
 }

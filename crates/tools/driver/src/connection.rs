@@ -12,7 +12,7 @@ use nccl_abi::net::{OPTIONAL_RECV_COMPLETION, Opaque, PTR_HOST};
 use crate::buffer::Region;
 use crate::error::{check, narrow};
 use crate::net::Object;
-use crate::table::{Entries, Transfer, Two};
+use crate::table::{Entries, Transfer, Versioned};
 use crate::{Buffer, Error, MAX_GROUP, Memory, Net, Part, Request, Result};
 
 /// Either end of a connection. A clone can register memory while another thread moves data.
@@ -94,8 +94,8 @@ impl Connection {
         // SAFETY: the connection is open, and the caller vouches for the memory.
         check("regMr", unsafe {
             match self.entries().reg_mr {
-                Two::Old(reg_mr) => reg_mr(comm, data, narrow(size)?, kind, &mut handle),
-                Two::New(reg_mr) => reg_mr(comm, data, size, kind, &mut handle),
+                Versioned::Old(reg_mr) => reg_mr(comm, data, narrow(size)?, kind, &mut handle),
+                Versioned::New(reg_mr) => reg_mr(comm, data, size, kind, &mut handle),
             }
         })?;
         Ok(handle)

@@ -9,7 +9,7 @@ use nccl_abi::net::{Close, CommConfig, HANDLE_SIZE, MakeVDevice, Opaque, TRAFFIC
 use nccl_abi::properties::VDevice;
 
 use crate::error::check;
-use crate::table::{Connect, Entries, Init, Two};
+use crate::table::{Connect, Entries, Init, Versioned};
 use crate::{Error, Plugin, Properties, Receiver, Result, Sender, Table, log, poll, profiler};
 
 /// What `listen` fills in. Pass the same one to each retry of `connect`, which may write to it.
@@ -148,8 +148,8 @@ impl Net {
         // SAFETY: the handle has the size that the ABI names.
         check("listen", unsafe {
             match self.entries().listen {
-                Two::Old(listen) => listen(device, place, &mut raw),
-                Two::New(listen) => listen(self.as_raw(), device, place, &mut raw),
+                Versioned::Old(listen) => listen(device, place, &mut raw),
+                Versioned::New(listen) => listen(self.as_raw(), device, place, &mut raw),
             }
         })?;
         let object = Object::new(raw, "closeListen", self.entries().close_listen);
@@ -253,8 +253,8 @@ impl Listener {
         // SAFETY: the listener is open, and the pointers are to locals.
         check("accept", unsafe {
             match self.net.entries().accept {
-                Two::Old(accept) => accept(self.object.raw, &mut raw),
-                Two::New(accept) => accept(self.object.raw, &mut raw, &mut offload),
+                Versioned::Old(accept) => accept(self.object.raw, &mut raw),
+                Versioned::New(accept) => accept(self.object.raw, &mut raw, &mut offload),
             }
         })?;
         Ok((!raw.is_null()).then(|| Receiver::new(&self.net, raw)))

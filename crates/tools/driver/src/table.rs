@@ -57,7 +57,7 @@ impl Table {
 
 /// An entry that exists in an older and a newer form.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Two<Old, New> {
+pub(crate) enum Versioned<Old, New> {
     Old(Old),
     New(New),
 }
@@ -89,10 +89,10 @@ pub(crate) enum Transfer {
 pub(crate) struct Entries {
     pub(crate) init: Init,
     pub(crate) devices: Devices,
-    pub(crate) listen: Two<ListenV6, ListenV11>,
+    pub(crate) listen: Versioned<ListenV6, ListenV11>,
     pub(crate) connect: Connect,
-    pub(crate) accept: Two<AcceptV6, AcceptV7>,
-    pub(crate) reg_mr: Two<RegMr<c_int>, RegMr<usize>>,
+    pub(crate) accept: Versioned<AcceptV6, AcceptV7>,
+    pub(crate) reg_mr: Versioned<RegMr<c_int>, RegMr<usize>>,
     pub(crate) reg_mr_dma_buf: Option<RegMrDmaBuf>,
     pub(crate) dereg_mr: DeregMr,
     pub(crate) transfer: Transfer,
@@ -105,7 +105,7 @@ pub(crate) struct Entries {
 
 impl Entries {
     pub(crate) fn of(table: &Table) -> Result<Self> {
-        use Two::{New, Old};
+        use Versioned::{New, Old};
         macro_rules! need {
             ($t:ident $(.$field:ident)+) => {
                 $t$(.$field)+.ok_or(Error::NoEntry(stringify!($($field).+)))?

@@ -17,7 +17,7 @@ use libfabric_sys as sys;
 use slab::Slab;
 
 use self::operations::{Operation, Operations};
-use self::port::{Lane, Port};
+use self::port::{Port, RailEndpoint};
 pub(crate) use self::rail::Rail;
 use self::regions::Regions;
 use crate::gpu::GpuPath;
@@ -130,20 +130,20 @@ impl OfiFabric {
         port: PortId,
         rail: u8,
         span: Span,
-        post: impl FnOnce(&Lane, Local) -> Result<(), Refusal>,
+        post: impl FnOnce(&RailEndpoint, Local) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let lane = self
+        let own = self
             .ports
             .get(port.0 as usize)
             .and_then(|port| port.get(usize::from(rail)));
-        let lane = lane.ok_or_else(|| misuse("the endpoint is closed"))?;
+        let own = own.ok_or_else(|| misuse("the endpoint is closed"))?;
         let descriptor = self.regions.descriptor(span.region, rail, &span.range);
         let local = Local {
             range: span.range,
             descriptor: descriptor.ok_or_else(|| misuse("the memory is not registered"))?,
             context: self.operations.next_context().ok_or(Refusal::Busy)?,
         };
-        post(lane, local)
+        post(own, local)
     }
 
     /// As [`Self::start`], for a transfer to a peer, whose handle `post` gets.
@@ -154,11 +154,11 @@ impl OfiFabric {
         span: Span,
         post: impl FnOnce(&Endpoint, Local, u64) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        self.start(route.port, route.rail, span, |lane, local| {
-            let peer = lane
+        self.start(route.port, route.rail, span, |own, local| {
+            let peer = own
                 .handle(route.peer)
                 .ok_or_else(|| misuse("the peer was removed"))?;
-            post(&lane.endpoint, local, peer)
+            post(&own.endpoint, local, peer)
         })
     }
 
@@ -218,16 +218,16 @@ impl Fabric for OfiFabric {
         if let Some(port) = self.unclaimed.take() {
             return Ok(port);
         }
-        let lanes = self
+        let endpoints = self
             .rails
             .iter()
-            .map(|rail| Lane::open(rail, &self.profile));
-        let port = lanes.collect::<Result<_, _>>()?;
+            .map(|rail| RailEndpoint::open(rail, &self.profile));
+        let port = endpoints.collect::<Result<_, _>>()?;
         Ok(PortId(self.ports.insert(port) as u32))
     }
 
     fn close_port(&mut self, port: PortId, out: &mut Vec<Completion>) {
-        let Some(lanes) = self.ports.try_remove(port.0 as usize) else {
+        let Some(endpoints) = self.ports.try_remove(port.0 as usize) else {
             return;
         };
         // A card forgets an endpoint's completions when it closes, so they are read first.
@@ -235,12 +235,12 @@ impl Fabric for OfiFabric {
         // tcp leaves a half-accepted connection pointing at its closed endpoint, and would follow
         // that pointer when the peer next speaks. Hanging up makes it let go while that is safe.
         if self.caps.port_per_peer {
-            crate::sockets::hang_up(lanes.iter().filter_map(|lane| lane.sockets.as_ref()));
+            crate::sockets::hang_up(endpoints.iter().filter_map(|own| own.sockets.as_ref()));
             self.drain(out);
         }
         self.regions.unbind();
-        for (lane, rail) in lanes.into_iter().zip(&mut self.rails) {
-            lane.close(rail);
+        for (own, rail) in endpoints.into_iter().zip(&mut self.rails) {
+            own.close(rail);
         }
         self.drain(out);
         self.operations.cancel(port, out);
@@ -254,12 +254,12 @@ impl Fabric for OfiFabric {
 
     fn add_peer(&mut self, port: PortId, rail: u8, address: &[u8]) -> Result<PeerId, Error> {
         let rail = usize::from(rail);
-        let lane = self
+        let own = self
             .ports
             .get_mut(port.0 as usize)
             .and_then(|port| port.get_mut(rail));
-        let lane = lane.ok_or_else(|| Error::new("fi_av_insert", "there is no such endpoint"))?;
-        lane.add_peer(&mut self.rails[rail], address)
+        let own = own.ok_or_else(|| Error::new("fi_av_insert", "there is no such endpoint"))?;
+        own.add_peer(&mut self.rails[rail], address)
     }
 
     fn remove_peer(&mut self, route: Route) {
@@ -296,7 +296,7 @@ impl Fabric for OfiFabric {
         self.regions.deregister(region);
     }
 
-    fn remote(&self, region: RegionId, rail: u8, address: usize) -> Remote {
+    fn prepare_target(&mut self, region: RegionId, rail: u8, address: usize) -> Remote {
         let nowhere = Remote {
             address: 0,
             key: sys::FI_KEY_NOTAVAIL,
@@ -317,9 +317,9 @@ impl Fabric for OfiFabric {
             port,
             rail,
             Span::of(&packet, 0..packet.len()),
-            |lane, local| {
+            |own, local| {
                 // SAFETY: `hold` keeps the packet and the context until the operation ends.
-                unsafe { lane.endpoint.recv(local) }
+                unsafe { own.endpoint.recv(local) }
             },
         );
         self.hold(started, port, packet, token)

@@ -12,12 +12,12 @@ use crate::profile::Profile;
 use crate::raw::Endpoint;
 use crate::sockets::{Claim, Side};
 
-/// A port's lanes, by rail.
-pub(super) type Port = ArrayVec<Lane, MAX_RAILS>;
+/// A port's endpoints, by rail.
+pub(super) type Port = ArrayVec<RailEndpoint, MAX_RAILS>;
 
 /// One port on one rail: an endpoint, and the peers that were added to it.
 #[derive(Debug)]
-pub(super) struct Lane {
+pub(super) struct RailEndpoint {
     pub(super) endpoint: Rc<Endpoint>,
     pub(super) address: Address,
     /// On tcp, the sockets that the endpoint listens and accepts on.
@@ -32,7 +32,7 @@ struct Peer {
     _sockets: Option<Claim>,
 }
 
-impl Lane {
+impl RailEndpoint {
     pub(super) fn open(rail: &Rail, profile: &Profile) -> Result<Self, Error> {
         let (endpoint, address) = profile.start(rail)?;
         let socket = address::socket(&address).filter(|_| profile.quirks.is_tcp());

@@ -12,7 +12,7 @@ use std::sync::{Mutex, PoisonError};
 use super::library::text;
 
 /// The shared objects that were loaded on libfabric's behalf.
-static BROUGHT_IN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+static LOADED_FOR_LIBFABRIC: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
 /// Runs `work`, and puts back each disposition that libfabric or its libraries took meanwhile. One
 /// that a thread of the host changed stays as it is.
@@ -23,7 +23,9 @@ pub(crate) fn preserved<T>(work: impl FnOnce() -> T) -> T {
     let loaded = loaded_objects();
     let result = work();
 
-    let mut brought_in = BROUGHT_IN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut brought_in = LOADED_FOR_LIBFABRIC
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner);
     brought_in.extend(&loaded_objects() - &loaded);
     let is_theirs = |object: String| brought_in.contains(&object) || object.contains("libfabric");
     for (signal, old) in before {

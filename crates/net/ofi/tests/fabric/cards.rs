@@ -70,7 +70,7 @@ fn gpu_memory_is_registered_by_handle_on_every_rail_and_flushed() {
                 .a
                 .route(rail, &pair.a.fabric.address(pair.a.port, rail));
             let (source, region) = pair.a.lend(100, 1 + rail, Access::Source);
-            let target = pair.a.fabric.remote(theirs, rail, gpu.address());
+            let target = pair.a.fabric.prepare_target(theirs, rail, gpu.address());
             pair.write(route, (source, region), target, None);
             pair.until(|a, _| a.done(1)).1.unwrap();
             pair.post(|fabric| fabric.post_flush(route, target, 2));

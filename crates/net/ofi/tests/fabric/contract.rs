@@ -28,7 +28,10 @@ fn writes_land(pair: &mut Pair, rail: u8, immediate: Option<u32>) {
     const LEN: usize = 300_000;
     let (source, region) = pair.a.lend(LEN, 1 + rail, Access::Source);
     let (room, theirs) = pair.b.lend(LEN + 256, 0, Access::Target);
-    let target = pair.b.fabric.remote(theirs, rail, room.address() + 128);
+    let target = pair
+        .b
+        .fabric
+        .prepare_target(theirs, rail, room.address() + 128);
     let route = pair.a.routes[usize::from(rail)];
     pair.write(route, (source, region), target, immediate);
     pair.until(|a, _| a.done(1)).1.unwrap();
@@ -48,7 +51,10 @@ fn a_port_reaches_itself(pair: &mut Pair, rail: u8) {
         .a
         .route(rail, &pair.a.fabric.address(pair.a.port, rail));
     let (room, region) = pair.a.lend(5, b'.', Access::Target);
-    let target = pair.a.fabric.remote(region, rail, room.address() + 1);
+    let target = pair
+        .a
+        .fabric
+        .prepare_target(region, rail, room.address() + 1);
     pair.post_packet(b"abcdef", |fabric, packet| {
         fabric.post_place(route, packet, 2..5, target, 2)
     });

@@ -120,7 +120,7 @@ fn closing_a_port_stops_a_write_that_is_half_done() {
         let (room, theirs) = pair.b.lend(source.len(), 0, Access::Target);
         let (route, target) = (
             pair.a.routes[0],
-            pair.b.fabric.remote(theirs, 0, room.address()),
+            pair.b.fabric.prepare_target(theirs, 0, room.address()),
         );
         pair.write(route, (source, region), target, None);
         pair.until(|_, _| (contents(room.part(room.address(), 1).unwrap()) == [1]).then_some(()));
@@ -159,7 +159,7 @@ fn a_key_is_dead_once_deregistered() {
         let (room, theirs) = pair.b.lend(8, 0, Access::Target);
         let (route, target) = (
             pair.a.routes[0],
-            pair.b.fabric.remote(theirs, 0, room.address()),
+            pair.b.fabric.prepare_target(theirs, 0, room.address()),
         );
         pair.b.fabric.deregister(theirs);
         pair.b.fabric.register(room, Access::Target, None).unwrap();

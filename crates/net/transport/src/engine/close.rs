@@ -10,7 +10,7 @@ use fabtrace_sink::event::{self, ConnClose, Direction, Fault, Outcome};
 use super::Engine;
 use crate::error::Cause;
 use crate::link::Health;
-use crate::transfer::{Advertised, Recv, Status, Transfer};
+use crate::transfer::{ControlState, Recv, Status, Transfer};
 use crate::wire::{Close, Frame};
 use crate::{Error, Failure, Key};
 
@@ -39,14 +39,16 @@ impl Engine {
     pub fn is_quiet(&self, key: Key) -> bool {
         self.conns.get(key).is_none_or(|conn| {
             conn.work == 0
-                && (conn.rx.exposed == 0 || conn.is_drained() || self.links[conn.link].silenced)
+                && (conn.rx.exposed == 0
+                    || conn.is_drained()
+                    || self.links[conn.link].peer_cannot_write)
         })
     }
 
     /// Closes a connection, and ends its requests and registrations.
     pub fn close(&mut self, key: Key) -> Result<(), Error> {
         if self.withdraw(key, None)? {
-            self.sever(key);
+            self.force_close_port(key);
         }
         if self.conns[key].registrations > 0 {
             for registration in self
@@ -152,8 +154,8 @@ impl Engine {
 
     /// Fails a connection whose peer will send no more, if it has a buffer that is still empty.
     pub(super) fn fail_if_starved(&mut self, key: Key) {
-        // The peer may have filled a silent buffer before its advert is reported to have left.
-        let is_empty = |recv: &Recv| !recv.silent || recv.advertised == Advertised::No;
+        // The peer may have filled a silent buffer before its control message is known to be out.
+        let is_empty = |recv: &Recv| !recv.silent || recv.control == ControlState::Unsent;
         let mut expecting = self.conns[key].rx.expecting.iter();
         if expecting.any(|&(_, recv)| is_empty(&self.recvs[recv])) {
             self.fail_unservable(key);
@@ -208,7 +210,8 @@ impl Engine {
             link.identity, cause.detail
         );
         // An abort is the caller's own doing, and a dead peer takes many connections with it.
-        if fault == Fault::Aborted || (link.is_dead() && std::mem::replace(&mut link.mourned, true))
+        if fault == Fault::Aborted
+            || (link.is_dead() && std::mem::replace(&mut link.death_logged, true))
         {
             tracing::info!("{message}");
         } else {

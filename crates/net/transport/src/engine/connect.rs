@@ -8,7 +8,7 @@ use fabtrace_sink::event::{ConnOpen, Direction, Fault};
 use super::Engine;
 use crate::conn::Conn;
 use crate::error::Cause;
-use crate::link::Rider;
+use crate::link::Waiter;
 use crate::wire::{Frame, Handle, Open, Opened};
 use crate::{Error, Key, MAX_CONNECTIONS};
 
@@ -143,15 +143,15 @@ impl Engine {
             receiver: 0,
             accepted: 0,
         };
-        let mut rider = None;
+        let mut waiter = None;
         if self.listeners.get(listener).is_some() && self.conns.len() < MAX_CONNECTIONS {
             let key = self.new_conn(open.id, Direction::Recv, link);
             self.listeners[listener].0.push_back(key);
             self.establish(key, open.sender);
             (answer.receiver, answer.accepted) = (key.bits(), 1);
-            rider = Some(Rider::Answer { conn: key });
+            waiter = Some(Waiter::Answer { conn: key });
         }
-        self.queue(link, Frame::Opened(answer), rider);
+        self.queue(link, Frame::Opened(answer), waiter);
     }
 
     pub(super) fn on_opened(&mut self, key: Key, opened: Opened) -> Result<(), Cause> {

@@ -54,7 +54,7 @@ impl Engine {
         };
         let flush = self.flushes.insert(flush);
         for rail in 0..rails {
-            let source = self.fabric.remote(region, rail, buffer.address());
+            let source = self.fabric.prepare_target(region, rail, buffer.address());
             link.push_work(rail, key, Job::Flush { flush, source });
             conn.work += 1;
         }
@@ -111,7 +111,9 @@ impl Engine {
         };
         // A copy, so that the received packet and its credit can go back at once.
         packet[..payload.len()].copy_from_slice(payload);
-        let target = self.fabric.remote(region, rail, lent.buffer.address());
+        let target = self
+            .fabric
+            .prepare_target(region, rail, lent.buffer.address());
         self.links[link].push_work(
             rail,
             conn,

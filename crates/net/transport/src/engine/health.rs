@@ -17,7 +17,7 @@ use crate::wire::LineMessage;
 const DRAIN: Duration = Duration::from_millis(250);
 /// How much of the time between two ticks counts towards that. Silence proves nothing while nobody
 /// listens.
-const MAX_ATTENDED_GAP: Duration = Duration::from_millis(90);
+const MAX_COUNTED_GAP: Duration = Duration::from_millis(90);
 /// A tick polls at most this often, so that it ends even under steady traffic.
 const MAX_TICK_POLLS: usize = 64;
 
@@ -26,7 +26,7 @@ impl Engine {
     ///
     /// With `idle`, the caller has not been polling, so the tick does it in the caller's place.
     pub fn tick(&mut self, now: Duration, idle: bool) {
-        self.attended += now.saturating_sub(self.now).min(MAX_ATTENDED_GAP);
+        self.running_time += now.saturating_sub(self.now).min(MAX_COUNTED_GAP);
         self.now = now;
         self.events.refresh();
         // A packet's wait for company is counted in polls, which may have stopped.
@@ -56,16 +56,18 @@ impl Engine {
                     self.tell(key, &LineMessage::Probe);
                 }
             }
-            Health::Draining { cause, idle_since } if self.attended >= *idle_since + DRAIN => {
+            Health::Draining { cause, idle_since } if self.running_time >= *idle_since + DRAIN => {
                 let cause = cause.clone();
                 // A process that has ended starts no more writes, and its last ones have drained.
-                link.silenced = cause.fault == Fault::PeerDied;
+                link.peer_cannot_write = cause.fault == Fault::PeerDied;
                 self.kill_link(key, cause);
                 if self.caps.port_per_peer {
                     self.close_port(self.links[key].port);
                 }
             }
-            Health::Dead { .. } if link.conns == 0 && link.is_still() => self.remove_link(key),
+            Health::Dead { .. } if link.conns == 0 && link.has_no_operations() => {
+                self.remove_link(key)
+            }
             Health::Draining { .. } | Health::Dead { .. } => {}
         }
     }
@@ -101,7 +103,7 @@ impl Engine {
         if self.links[key].is_up() {
             // Even a link that never came up owes its dialler the reason.
             let link = &mut self.links[key];
-            link.greeted = link.lines.len();
+            link.hellos_sent = link.lines.len();
             self.tell(key, &cause.message());
             self.lose_link(key, cause);
         }
@@ -129,7 +131,7 @@ impl Engine {
                 self.peers.remove(&link.engine);
                 link.health = Health::Draining {
                     cause: new,
-                    idle_since: self.attended,
+                    idle_since: self.running_time,
                 };
             }
             Health::Draining { cause, .. } if cause.yields_to(&new) => {
@@ -150,7 +152,7 @@ impl Engine {
         let (link, blames_rails) = (&mut self.links[key], cause.blames_rails());
         link.health = Health::Dead { cause };
         link.backlog.clear();
-        link.greeted = 0;
+        link.hellos_sent = 0;
         let (port, rail, lines, early) = (
             link.port,
             link.inbox_rail,
@@ -178,7 +180,7 @@ impl Engine {
     /// Stops all access to a connection's memory now, by the one portable way: closing its port.
     /// Every link on that port is lost.
     #[cold]
-    pub(super) fn sever(&mut self, conn: Key) {
+    pub(super) fn force_close_port(&mut self, conn: Key) {
         let port = self.links[self.conns[conn].link].port;
         let detail =
             "its endpoint was closed, because a connection was given up with data in flight";
@@ -201,7 +203,7 @@ impl Engine {
         };
         self.retired = !self.caps.port_per_peer;
         for link in self.links.select(|link| link.port == key) {
-            self.links[link].silenced = true;
+            self.links[link].peer_cannot_write = true;
             self.links[link].routes.clear();
         }
         let works_here = |conn: &Conn| conn.work > 0 && self.links[conn.link].port == key;

@@ -7,11 +7,11 @@ use fabtrace_sink::Kind;
 use fabtrace_sink::event::Direction::{self, Recv, Send};
 use fabtrace_sink::event::PollGap;
 
-use super::{Engine, Held, Op, Then};
+use super::{Engine, Held, OnDone, Op};
 use crate::Key;
 use crate::conn::Stashed;
 use crate::error::Cause;
-use crate::link::Rider;
+use crate::link::Waiter;
 use crate::wire::{Frame, Header, Immediate};
 
 /// The shortest time between polls that counts as the caller being away.
@@ -93,36 +93,42 @@ impl Engine {
                     self.on_received(port, rail, packet, result);
                 }
             }
-            Some(Op::Packet { link, rail, riders }) => {
+            Some(Op::Packet {
+                link,
+                rail,
+                waiters,
+            }) => {
                 self.links[link].packets_out -= 1;
                 if let Err(cause) = self.note_completion(link, rail, result) {
                     // It may have carried anyone's frames and credits.
                     self.give_up_link(link, cause);
                 } else {
-                    for &rider in &riders {
-                        match rider {
-                            Rider::Eager { send } | Rider::Notice { send } => {
+                    for &waiter in &waiters {
+                        match waiter {
+                            Waiter::Eager { send } | Waiter::Notice { send } => {
                                 self.advance_send(send)
                             }
-                            Rider::Advert { recv } => self.on_advert_left(recv),
-                            Rider::Answer { conn } => self.on_answer_left(conn),
+                            Waiter::ControlMessage { recv } => self.on_control_message_left(recv),
+                            Waiter::Answer { conn } => self.on_answer_left(conn),
                         }
                     }
                 }
-                self.pool.put_riders(riders);
+                self.pool.put_waiters(waiters);
             }
             Some(Op::Work {
                 link,
                 rail,
                 conn,
-                then,
+                on_done,
             }) => {
                 self.links[link].watch.rails[usize::from(rail)].pending -= 1;
                 self.conns[conn].work -= 1;
-                match (self.note_completion(link, rail, result), then) {
-                    (Ok(()), Then::Written { send, notice }) => self.on_written(send, rail, notice),
-                    (Ok(()), Then::Placed { recv }) => self.on_placed(recv),
-                    (Ok(()), Then::Flushed { flush }) => self.on_flushed(flush),
+                match (self.note_completion(link, rail, result), on_done) {
+                    (Ok(()), OnDone::Written { send, notice }) => {
+                        self.on_written(send, rail, notice)
+                    }
+                    (Ok(()), OnDone::Placed { recv }) => self.on_placed(recv),
+                    (Ok(()), OnDone::Flushed { flush }) => self.on_flushed(flush),
                     (Err(cause), _) => self.on_work_failed(conn, cause),
                 }
                 self.settle(conn);
@@ -177,7 +183,7 @@ impl Engine {
                 &Cause::protocol("a packet names no link"),
             );
         };
-        link.note_arrival(rail, self.attended);
+        link.note_arrival(rail, self.running_time);
         if link.is_dead() {
             self.recycle(port, rail, packet);
         } else if link.peer.is_some() {
@@ -294,11 +300,11 @@ impl Engine {
                     }
                     self.settle(conn);
                 }
-                Frame::Advert(advert) => {
-                    let Some(conn) = self.addressee(link, advert.conn, Some(Send))? else {
+                Frame::ControlMessage(control) => {
+                    let Some(conn) = self.addressee(link, control.conn, Some(Send))? else {
                         continue;
                     };
-                    self.on_advert(conn, &advert)?;
+                    self.on_control_message(conn, &control)?;
                 }
                 Frame::Want(want) => {
                     let Some(conn) = self.addressee(link, want.conn, Some(Recv))? else {

@@ -139,7 +139,7 @@ impl Engine {
 
     /// Sends our hello on each lifeline that has not had it.
     #[cold]
-    pub(super) fn greet(&mut self, key: Key) {
+    pub(super) fn send_hello(&mut self, key: Key) {
         let link = &self.links[key];
         let port = self.ports[link.port].id;
         let hello = LineMessage::Hello(Hello {
@@ -156,10 +156,10 @@ impl Engine {
                 .map(|rail| self.fabric.address(port, rail))
                 .collect(),
         });
-        for &line in &link.lines[link.greeted..] {
+        for &line in &link.lines[link.hellos_sent..] {
             self.lifelines.send(line, &hello.encode());
         }
-        self.links[key].greeted = link.lines.len();
+        self.links[key].hellos_sent = link.lines.len();
     }
 
     /// Sends a message on a link's lifeline, unless that would come before our hello.
@@ -171,7 +171,7 @@ impl Engine {
         } else {
             1
         };
-        for &line in link.lines[..link.greeted].iter().take(count) {
+        for &line in link.lines[..link.hellos_sent].iter().take(count) {
             self.lifelines.send(line, &message.encode());
         }
     }
@@ -288,7 +288,7 @@ impl Engine {
             _ if !link.is_up() => Ok(()),
             Some(peer) if peer.link == hello.link => Ok(()),
             Some(_) => Err(Cause::protocol("its two hellos differ")),
-            None => self.meet(key, hello),
+            None => self.apply_hello(key, hello),
         }
     }
 
@@ -318,7 +318,7 @@ impl Engine {
     }
 
     /// Takes the peer's half of a link.
-    fn meet(&mut self, key: Key, hello: &Hello) -> Result<(), Cause> {
+    fn apply_hello(&mut self, key: Key, hello: &Hello) -> Result<(), Cause> {
         let link = &mut self.links[key];
         link.identity = hello.identity;
         if hello.addresses.len() != usize::from(link.rails)

@@ -71,7 +71,7 @@ impl Engine {
     /// Ends a registration. Nothing touches its memory afterwards.
     pub fn deregister(&mut self, conn: Key, registration: Key) -> Result<(), Error> {
         if self.withdraw(conn, Some(registration))? {
-            self.sever(conn);
+            self.force_close_port(conn);
         }
         self.release_registration(registration);
         Ok(())

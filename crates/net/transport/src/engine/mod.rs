@@ -25,7 +25,7 @@ use self::connect::Listener;
 use self::links::LineState;
 use self::memory::Registration;
 use crate::conn::Conn;
-use crate::link::{Link, Port, Rider};
+use crate::link::{Link, Port, Waiter};
 use crate::pool::Pool;
 use crate::regions::Regions;
 use crate::slab::Slab;
@@ -33,7 +33,7 @@ use crate::transfer::{Flush, Recv, Send, Status};
 use crate::wire::{Eager, Notice};
 use crate::{Config, Error, Key, MAX_GROUP};
 
-/// The smallest packet, which still batches a dozen adverts.
+/// The smallest packet, which still batches a dozen control messages.
 const MIN_PACKET: usize = 1024;
 
 /// A buffer that the caller offers for a send, a receive or a flush.
@@ -88,19 +88,19 @@ enum Op {
     Packet {
         link: Key,
         rail: u8,
-        riders: Vec<Rider>,
+        waiters: Vec<Waiter>,
     },
     Work {
         link: Key,
         rail: u8,
         conn: Key,
-        then: Then,
+        on_done: OnDone,
     },
 }
 
 /// What the completion of an RDMA operation advances.
 #[derive(Debug, Clone, Copy)]
-enum Then {
+enum OnDone {
     Written { send: Key, notice: Option<Notice> },
     Placed { recv: Key },
     Flushed { flush: Key },
@@ -141,7 +141,7 @@ pub struct Engine {
     now: Duration,
     searched: Duration,
     /// Time less the long gaps between ticks, in which this process may not have been running.
-    attended: Duration,
+    running_time: Duration,
     /// The connections that were stalled at that search.
     stalled: FxHashSet<Key>,
     /// Whether the port that all links share has been closed.
@@ -203,7 +203,7 @@ impl Engine {
                 .rotate_left(32),
             now: Duration::ZERO,
             searched: Duration::ZERO,
-            attended: Duration::ZERO,
+            running_time: Duration::ZERO,
             stalled: FxHashSet::default(),
             retired: false,
             ports: Slab::new(0),
@@ -252,7 +252,7 @@ impl Engine {
         if self.sends.len() + self.recvs.len() == 0 {
             self.polled_ns = 0;
             if std::mem::take(&mut self.writing) {
-                self.fabric.rest();
+                self.fabric.expect_no_writes();
             }
         }
         Ok(true)
@@ -283,7 +283,8 @@ impl Engine {
     /// dropping the engine may lose what a software provider still has buffered.
     pub fn is_finished(&self) -> bool {
         let flushed = |link: &Link| {
-            !link.is_up() || (link.backlog.is_empty() && link.draft.is_none() && link.is_still())
+            !link.is_up()
+                || (link.backlog.is_empty() && link.draft.is_none() && link.has_no_operations())
         };
         self.listeners.len() == 0
             && self.conns.len() == 0

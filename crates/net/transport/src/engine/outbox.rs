@@ -3,10 +3,10 @@
 use fabtrace_fabric::Refusal;
 use fabtrace_sink::event::WriteSegmentStart;
 
-use super::{Engine, Op, Then};
+use super::{Engine, OnDone, Op};
 use crate::Key;
 use crate::error::Cause;
-use crate::link::{Draft, Job, Outgoing, Rider, Work};
+use crate::link::{Draft, Job, Outgoing, Waiter, Work};
 use crate::wire::{Eager, Frame, Header};
 
 impl Engine {
@@ -18,11 +18,11 @@ impl Engine {
         }
     }
 
-    /// Queues a control frame for the link's next packet.
-    pub(super) fn queue(&mut self, key: Key, frame: Frame, rider: Option<Rider>) {
+    /// Queues a protocol frame for the link's next packet.
+    pub(super) fn queue(&mut self, key: Key, frame: Frame, waiter: Option<Waiter>) {
         let link = &mut self.links[key];
         if link.is_up() {
-            link.backlog.push_back(Outgoing { frame, rider });
+            link.backlog.push_back(Outgoing { frame, waiter });
             self.list(key);
         }
     }
@@ -81,7 +81,7 @@ impl Engine {
             return false;
         }
         if link.draft.is_none() {
-            // Without a packet the message waits for its advert, which does no harm.
+            // Without a packet the message waits for its control message, which does no harm.
             link.draft = self.pool.draft(&mut *self.fabric).ok();
             self.list(key);
         }
@@ -108,8 +108,8 @@ impl Engine {
         if !self.restock(key)? {
             return Ok(false);
         }
-        if self.links[key].greeted < self.links[key].lines.len() {
-            self.greet(key);
+        if self.links[key].hellos_sent < self.links[key].lines.len() {
+            self.send_hello(key);
         }
         let link = &mut self.links[key];
         if link.lingers() {
@@ -121,7 +121,7 @@ impl Engine {
         let (route, rail) = (peer.home, peer.home.rail);
         loop {
             let has_news = !link.backlog.is_empty() || link.credits.are_due();
-            if link.draft.is_none() && !(has_news && link.credits.allow_control()) {
+            if link.draft.is_none() && !(has_news && link.credits.allow_protocol()) {
                 return Ok(true);
             }
             let mut draft = match link.draft.take() {
@@ -139,22 +139,22 @@ impl Engine {
             let Draft {
                 mut packet,
                 len,
-                riders,
+                waiters,
             } = draft;
             Header::write(&mut packet, peer.link, link.credits.owed());
             let op = self.ops.insert(Op::Packet {
                 link: key,
                 rail,
-                riders,
+                waiters,
             });
             let posted = self.fabric.post_send(route, packet, len, op.bits());
             self.events.advance();
             if let Err((refusal, packet)) = posted {
-                if let Some(Op::Packet { riders, .. }) = self.ops.remove(op) {
+                if let Some(Op::Packet { waiters, .. }) = self.ops.remove(op) {
                     link.draft = Some(Draft {
                         packet,
                         len,
-                        riders,
+                        waiters,
                     });
                 }
                 return Cause::refusal(refusal, rail).map(|()| false);
@@ -191,19 +191,19 @@ impl Engine {
         Work { conn, job }: Work,
     ) -> Result<(), (Refusal, Job)> {
         let (link, index) = (&self.links[key], usize::from(rail));
-        let then = match job {
-            Job::Write { send, notice, .. } => Then::Written {
+        let on_done = match job {
+            Job::Write { send, notice, .. } => OnDone::Written {
                 send,
                 notice: notice.filter(|notice| notice.landed != 0),
             },
-            Job::Place { recv, .. } => Then::Placed { recv },
-            Job::Flush { flush, .. } => Then::Flushed { flush },
+            Job::Place { recv, .. } => OnDone::Placed { recv },
+            Job::Flush { flush, .. } => OnDone::Flushed { flush },
         };
         let op = self.ops.insert(Op::Work {
             link: key,
             rail,
             conn,
-            then,
+            on_done,
         });
         let loopback = || self.ports[link.port].loopback[index];
         let posted = match job {

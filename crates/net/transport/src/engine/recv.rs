@@ -1,4 +1,4 @@
-//! The receiving end: posted buffers, their adverts, and the messages that fill them.
+//! The receiving end: posted buffers, their control messages, and the messages that fill them.
 
 use arrayvec::ArrayVec;
 use fabtrace_fabric::Location;
@@ -10,9 +10,9 @@ use fabtrace_sink::event::{
 use super::{Engine, Finished, Label, Post, Request};
 use crate::conn::{Stashed, place, take};
 use crate::error::Cause;
-use crate::link::Rider;
-use crate::transfer::{Advertised, Half, Lent, Recv, Status, Transfer};
-use crate::wire::{Advert, Eager, Frame, Immediate, Notice, Want};
+use crate::link::Waiter;
+use crate::transfer::{ControlState, Half, Lent, Recv, Status, Transfer};
+use crate::wire::{ControlMessage, Eager, Frame, Immediate, Notice, Want};
 use crate::{Error, Key, MAX_GROUP, MAX_MESSAGE, MAX_RECVS};
 
 /// A buffer's index in its slab is its landing, which has 16 bits.
@@ -118,42 +118,46 @@ impl Engine {
         }
         conn.rx.expecting.push_back((msg, key));
         let capacity = lent.buffer.len();
-        let expects_eager = conn.is_hushed()
+        let expects_eager = conn.holds_control_messages()
             && lent.buffer.location() == Location::Host
             && (capacity == conn.rx.eager_capacity
                 || self.eager_max.is_some_and(|max| capacity <= max));
         if !expects_eager && conn.peer_close.is_none() {
-            self.advertise(key);
+            self.send_control_message(key);
         }
     }
 
-    fn advertise(&mut self, key: Key) {
+    fn send_control_message(&mut self, key: Key) {
         let recv = &mut self.recvs[key];
         let (Transfer { msg, lent, .. }, conn) =
             (recv.transfer, &mut self.conns[recv.transfer.conn]);
         let (link_key, link) = (conn.link, &self.links[conn.link]);
-        let (Some(remote), Advertised::No, true) = (conn.remote, recv.advertised, link.is_up())
+        let (Some(remote), ControlState::Unsent, true) = (conn.remote, recv.control, link.is_up())
         else {
             return;
         };
         let mut targets = [[0; 2]; _];
         if let Some((_, region)) = lent.source {
             for (rail, target) in (0..link.rails).zip(&mut targets) {
-                let remote = self.fabric.remote(region, rail, lent.buffer.address());
+                let remote = self
+                    .fabric
+                    .prepare_target(region, rail, lent.buffer.address());
                 *target = [remote.address, remote.key];
             }
         }
         let flag = |flag: u8, set: bool| if set { flag } else { 0 };
-        let advert = Advert {
+        let control = ControlMessage {
             conn: remote,
             msg,
             capacity: lent.buffer.len().min(MAX_MESSAGE) as u32,
             landing: key.index() as u16,
-            flags: flag(Advert::GPU, lent.buffer.location() == Location::Cuda)
-                | flag(Advert::SILENT, recv.silent),
+            flags: flag(
+                ControlMessage::GPU,
+                lent.buffer.location() == Location::Cuda,
+            ) | flag(ControlMessage::SILENT, recv.silent),
             targets,
         };
-        recv.advertised = Advertised::Leaving;
+        recv.control = ControlState::Leaving;
         conn.rx.exposed += 1;
         self.writing = true;
         let ((conn, msg, op), dev) = (recv.transfer.names(), self.config.identity.dev);
@@ -168,12 +172,12 @@ impl Engine {
         });
         self.queue(
             link_key,
-            Frame::Advert(advert),
-            Some(Rider::Advert { recv: key }),
+            Frame::ControlMessage(control),
+            Some(Waiter::ControlMessage { recv: key }),
         );
     }
 
-    pub(super) fn on_advert_left(&mut self, key: Key) {
+    pub(super) fn on_control_message_left(&mut self, key: Key) {
         let Some(recv) = self.recvs.get(key).filter(|recv| recv.transfer.is_open()) else {
             return;
         };
@@ -181,15 +185,15 @@ impl Engine {
             self.arrive(key, Path::Write);
             self.finish_recv(key, Outcome::Ok);
         } else {
-            self.end_advert(key, Outcome::Ok);
+            self.end_control_message(key, Outcome::Ok);
         }
     }
 
     #[inline(always)]
-    fn end_advert(&mut self, key: Key, outcome: Outcome) {
+    fn end_control_message(&mut self, key: Key, outcome: Outcome) {
         let (dev, recv) = (self.dev(), &mut self.recvs[key]);
-        if recv.advertised == Advertised::Leaving {
-            recv.advertised = Advertised::Left;
+        if recv.control == ControlState::Leaving {
+            recv.control = ControlState::Left;
             let (conn, msg, op) = recv.transfer.names();
             let rail = || self.links[self.conns[recv.transfer.conn].link].home_rail();
             self.events.emit(|| CtrlWriteComplete {
@@ -205,9 +209,9 @@ impl Engine {
 
     pub(super) fn on_want(&mut self, key: Key, want: Want) {
         let conn = &mut self.conns[key];
-        conn.overruled = conn.overruled.max(want.hushes);
+        conn.overruled = conn.overruled.max(want.control_holds);
         for index in 0..conn.rx.expecting.len() {
-            self.advertise(self.conns[key].rx.expecting[index].1);
+            self.send_control_message(self.conns[key].rx.expecting[index].1);
         }
     }
 
@@ -219,7 +223,7 @@ impl Engine {
         if conn.closed || conn.failure.is_some() {
             return false;
         }
-        conn.hushes += u64::from(eager.hush != 0);
+        conn.control_holds += u64::from(eager.hold_control != 0);
         let recv = place(&conn.rx.expecting, msg).map(|at| conn.rx.expecting[at].1);
         // Before any event, since a GPU may be watching the buffer.
         let is_copied = recv.is_some_and(|recv| self.recvs[recv].copy_in(payload));
@@ -244,7 +248,7 @@ impl Engine {
         let rx = &mut self.conns[recv.transfer.conn].rx;
         recv.transfer.path = path;
         take(&mut rx.expecting, recv.transfer.msg);
-        rx.exposed -= u32::from(recv.advertised != Advertised::No);
+        rx.exposed -= u32::from(recv.control != ControlState::Unsent);
     }
 
     /// Goes on from [`Recv::copy_in`], to the end of the receive or a move into GPU memory.
@@ -273,11 +277,11 @@ impl Engine {
         let key = self.recvs.key_at(landing.into())?;
         let Recv {
             transfer,
-            advertised,
+            control,
             silent,
             ..
         } = &self.recvs[key];
-        let awaited = *advertised != Advertised::No && !silent && transfer.path == Path::Unknown;
+        let awaited = *control != ControlState::Unsent && !silent && transfer.path == Path::Unknown;
         awaited.then_some((key, transfer.conn))
     }
 
@@ -286,7 +290,7 @@ impl Engine {
             return self.warn_stray(format_args!("a write on rail {rail} names no open receive"));
         };
         let link = self.conns[conn].link;
-        self.links[link].note_arrival(rail, self.attended);
+        self.links[link].note_arrival(rail, self.running_time);
         let whole = immediate
             .len
             .map(|len| (rail, len))
@@ -371,7 +375,7 @@ impl Engine {
     /// Ends an open receive buffer, and first whatever its events have begun.
     #[inline]
     pub(super) fn finish_recv(&mut self, key: Key, outcome: Outcome) {
-        self.end_advert(key, outcome);
+        self.end_control_message(key, outcome);
         let Recv { transfer, size, .. } = &mut self.recvs[key];
         let succeeded = outcome == Outcome::Ok;
         transfer.status = if succeeded {

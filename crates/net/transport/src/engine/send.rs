@@ -1,4 +1,4 @@
-//! The sending end: eager messages, adverts and striped writes.
+//! The sending end: eager messages, control messages and striped writes.
 
 use fabtrace_fabric::{Location, MAX_RAILS, Remote, Write};
 use fabtrace_sink::event::{
@@ -9,16 +9,16 @@ use fabtrace_sink::event::{
 use super::{Engine, Finished, Label, Post, Request};
 use crate::conn::take;
 use crate::error::Cause;
-use crate::link::{Job, Rider};
+use crate::link::{Job, Waiter};
 use crate::transfer::{Send, Status, Transfer};
-use crate::wire::{Advert, Eager, Frame, Immediate, Notice, Want};
+use crate::wire::{ControlMessage, Eager, Frame, Immediate, Notice, Want};
 use crate::{Error, Key, MAX_MESSAGE, MAX_SENDS, stripe};
 
-/// After this many eager messages in a row, the receiver is asked to hold its adverts back. Being
-/// wrong costs a round trip, and being right saves a packet per message.
-const HUSH_AFTER: u32 = 16;
-/// Silent receives end before their sends, so their adverts may exceed the open buffers.
-const MAX_ADVERTS: usize = 2 * MAX_SENDS;
+/// After this many eager messages in a row, the receiver is asked to hold its control messages
+/// back. Being wrong costs a round trip, and being right saves a packet per message.
+const HOLD_CONTROL_AFTER: u32 = 16;
+/// Silent receives end before their sends, so their control messages may exceed the open buffers.
+const MAX_CONTROL_MESSAGES: usize = 2 * MAX_SENDS;
 
 impl Engine {
     /// Starts a send, or returns `None` if the connection has too many open. `label` is called with
@@ -50,7 +50,7 @@ impl Engine {
         conn.requests += 1;
         conn.unfinished += 1;
         let (conn_id, label) = (conn.id, label(conn.id, msg));
-        let advert = take(&mut conn.tx.adverts, msg);
+        let control = take(&mut conn.tx.control_messages, msg);
 
         self.events.advance();
         self.events.emit(|| SendStart {
@@ -67,10 +67,10 @@ impl Engine {
             unposted: 0,
             writing: [0; _],
         });
-        match advert {
-            Some(advert) => self.deliver(send, &advert),
+        match control {
+            Some(control) => self.deliver(send, &control),
             None if self.send_eagerly(send) => {}
-            None => self.await_advert(send),
+            None => self.await_control_message(send),
         }
         self.post_unless_batching(link);
         Ok(Some(Request::Send(send)))
@@ -94,17 +94,17 @@ impl Engine {
             return false;
         };
         conn.tx.streak = conn.tx.streak.saturating_add(1);
-        let hush = conn.tx.streak > HUSH_AFTER && conn.tx.waiting.is_empty();
-        conn.hushes += u64::from(hush);
+        let hold_control = conn.tx.streak > HOLD_CONTROL_AFTER && conn.tx.waiting.is_empty();
+        conn.control_holds += u64::from(hold_control);
         conn.carried += 1;
         let frame = Frame::Eager(Eager {
             conn: remote,
             msg,
             len: len as u32,
-            hush: hush.into(),
+            hold_control: hold_control.into(),
         });
-        draft.push_eager(&frame, lent.buffer, Rider::Eager { send: key });
-        if link.host_watches && draft.riders.len() == 1 {
+        draft.push_eager(&frame, lent.buffer, Waiter::Eager { send: key });
+        if link.host_watches && draft.waiters.len() == 1 {
             link.linger.begin(len);
         }
 
@@ -122,28 +122,32 @@ impl Engine {
         true
     }
 
-    fn await_advert(&mut self, key: Key) {
+    fn await_control_message(&mut self, key: Key) {
         self.set_wait(key, Some(WaitFor::Control));
         let transfer = &self.sends[key].transfer;
         let conn = &mut self.conns[transfer.conn];
         conn.tx.waiting.push_back((transfer.msg, key));
         conn.tx.streak = 0;
-        // No message hushes while one waits, so this one request is enough.
-        if let (true, Some(remote)) = (conn.is_hushed(), conn.remote) {
-            conn.overruled = conn.hushes;
+        // No message has `hold_control` while one waits, so this one request is enough.
+        if let (true, Some(remote)) = (conn.holds_control_messages(), conn.remote) {
+            conn.overruled = conn.control_holds;
             let (link, want) = (
                 conn.link,
                 Want {
                     conn: remote,
-                    hushes: conn.hushes,
+                    control_holds: conn.control_holds,
                 },
             );
             self.queue(link, Frame::Want(want), None);
         }
     }
 
-    pub(super) fn on_advert(&mut self, key: Key, advert: &Advert) -> Result<(), Cause> {
-        let (conn, msg) = (&mut self.conns[key], advert.msg);
+    pub(super) fn on_control_message(
+        &mut self,
+        key: Key,
+        control: &ControlMessage,
+    ) -> Result<(), Cause> {
+        let (conn, msg) = (&mut self.conns[key], control.msg);
         if conn.is_ending() {
             return Ok(());
         }
@@ -154,21 +158,21 @@ impl Engine {
             op: waiting.map_or(0, |send| self.sends[send].transfer.label.op),
             dev: self.config.identity.dev,
             rail: self.links[conn.link].inbox_rail,
-            bytes: advert.capacity.into(),
+            bytes: control.capacity.into(),
         });
         match waiting {
             Some(send) => {
                 self.set_wait(send, None);
-                self.deliver(send, advert);
+                self.deliver(send, control);
             }
-            // The message crossed this advert, eagerly.
+            // The message crossed this control message, eagerly.
             None if conn.names.is_used(msg) => {}
-            None if conn.tx.adverts.len() < MAX_ADVERTS => {
-                conn.tx.adverts.push_back((msg, *advert))
+            None if conn.tx.control_messages.len() < MAX_CONTROL_MESSAGES => {
+                conn.tx.control_messages.push_back((msg, *control))
             }
             None => {
                 return Err(Cause::protocol(
-                    "it advertised more buffers than it may have",
+                    "it sent more control messages than it may have buffers",
                 ));
             }
         }
@@ -176,20 +180,20 @@ impl Engine {
     }
 
     /// Sends a message whose buffer is known.
-    fn deliver(&mut self, key: Key, advert: &Advert) {
+    fn deliver(&mut self, key: Key, control: &ControlMessage) {
         let Transfer { conn, lent, .. } = self.sends[key].transfer;
-        let (size, capacity) = (lent.buffer.len(), advert.capacity as usize);
+        let (size, capacity) = (lent.buffer.len(), control.capacity as usize);
         if size > capacity {
             return self.fail_oversize(conn, size, capacity);
         }
-        let may_copy =
-            advert.flags & Advert::SILENT == 0 && (advert.flags & Advert::GPU == 0 || size == 0);
+        let may_copy = control.flags & ControlMessage::SILENT == 0
+            && (control.flags & ControlMessage::GPU == 0 || size == 0);
         if !(may_copy && self.send_eagerly(key)) {
-            self.write(key, advert);
+            self.write(key, control);
         }
     }
 
-    fn write(&mut self, key: Key, advert: &Advert) {
+    fn write(&mut self, key: Key, control: &ControlMessage) {
         let send = &mut self.sends[key];
         let Transfer {
             conn: conn_key,
@@ -198,7 +202,7 @@ impl Engine {
         } = send.transfer;
         let conn = &mut self.conns[conn_key];
         let (link_key, link) = (conn.link, &mut self.links[conn.link]);
-        let (landing, silent) = (advert.landing, advert.flags & Advert::SILENT != 0);
+        let (landing, silent) = (control.landing, control.flags & ControlMessage::SILENT != 0);
         send.transfer.path = Path::Write;
         self.writing = true;
         conn.tx.streak = 0;
@@ -222,7 +226,7 @@ impl Engine {
         };
         let has_immediate = !silent && link.peer.as_ref().is_some_and(|peer| peer.immediate);
         let ranges = stripe::segments(lent.buffer.len(), link.rails.into(), self.config.min_stripe);
-        let (segments, targets) = (ranges.len() as u8, advert.targets);
+        let (segments, targets) = (ranges.len() as u8, control.targets);
         (send.outstanding, send.unposted) = (segments, segments);
         // With fewer rails the first is too large a share of them, and a network that limits each
         // flow needs them all for the largest messages.
@@ -276,7 +280,7 @@ impl Engine {
         let conn = &mut self.conns[self.sends[send].transfer.conn];
         conn.carried += 1;
         let link = conn.link;
-        self.queue(link, Frame::Notice(notice), Some(Rider::Notice { send }));
+        self.queue(link, Frame::Notice(notice), Some(Waiter::Notice { send }));
     }
 
     /// Takes the completion of a segment. `notice` is what the receiver must be told now.

@@ -2,8 +2,8 @@
 //!
 //! A credit is a receive that the peer has posted for us. An eager message that arrives before its
 //! receive keeps its packet, and so its credit, for as long as it takes. Eager messages therefore
-//! leave a reserve alone, and the last credit only goes to a packet that returns some. Control
-//! frames always get through, and with them every message.
+//! leave a reserve alone, and the last credit only goes to a packet that returns some. Protocol
+//! frames, which are all the others, always get through, and with them every message.
 
 /// The fewest credits with which those rules leave one for eager messages.
 pub(crate) const MIN_WINDOW: u16 = 4;
@@ -50,7 +50,7 @@ impl Credits {
         self.available > batch(self.their_window) + 1
     }
 
-    pub(crate) fn allow_control(&self) -> bool {
+    pub(crate) fn allow_protocol(&self) -> bool {
         self.available > 1 || (self.available == 1 && self.owed > 0)
     }
 

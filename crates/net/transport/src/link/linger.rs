@@ -2,8 +2,8 @@
 //!
 //! A small all-reduce has more steps than data, so NCCL sends empty messages between the full ones.
 //! Over sockets each costs a packet, and often an acknowledgement just when the peer has data to
-//! send. Nothing says whether another message will follow, so the link bets on it for as long as
-//! that pays.
+//! send. Nothing says whether another message will follow, so the link keeps a budget, and waits
+//! for as long as that pays.
 
 /// How many polls a message waits. Nobody needs an empty one soon, so it can wait for a round trip.
 /// A full one waits only for what the GPU has already made.
@@ -12,15 +12,15 @@ const FULL_POLLS: u8 = 8;
 
 /// What a wait in vain costs, what a shared packet earns, and what a message earns by not waiting.
 /// So a link waits in vain at most once for 8 packets that it saves, or for 512 that it does not.
-const STAKE: u16 = 512;
-const WON: u16 = 64;
-const PASSED: u16 = 1;
-const MAX_FUNDS: u16 = 4 * STAKE;
+const MISS_COST: u16 = 512;
+const HIT_REWARD: u16 = 64;
+const SKIP_REWARD: u16 = 1;
+const MAX_BUDGET: u16 = 4 * MISS_COST;
 
 #[derive(Debug)]
 pub(crate) struct Linger {
     /// For full messages, and for empty ones.
-    funds: [u16; 2],
+    budget: [u16; 2],
     is_empty: bool,
     polls_left: u8,
 }
@@ -28,7 +28,7 @@ pub(crate) struct Linger {
 impl Linger {
     pub(crate) fn new() -> Self {
         Self {
-            funds: [MAX_FUNDS; 2],
+            budget: [MAX_BUDGET; 2],
             is_empty: false,
             polls_left: 0,
         }
@@ -37,9 +37,9 @@ impl Linger {
     /// Takes note that a message of `len` bytes has begun a packet.
     pub(crate) fn begin(&mut self, len: usize) {
         self.is_empty = len == 0;
-        let funds = &mut self.funds[usize::from(self.is_empty)];
-        if *funds < STAKE {
-            *funds += PASSED;
+        let budget = &mut self.budget[usize::from(self.is_empty)];
+        if *budget < MISS_COST {
+            *budget += SKIP_REWARD;
         } else {
             self.polls_left = if self.is_empty {
                 EMPTY_POLLS
@@ -58,20 +58,20 @@ impl Linger {
         match (is_alone(), self.polls_left) {
             (true, 1) => self.give_up(),
             (true, _) => self.polls_left -= 1,
-            (false, _) => self.settle(|funds| MAX_FUNDS.min(funds + WON)),
+            (false, _) => self.end_wait(|budget| MAX_BUDGET.min(budget + HIT_REWARD)),
         }
         self.polls_left > 0
     }
 
-    /// Ends a wait, if there is one, as lost.
+    /// Ends a wait, if there is one, as one in vain.
     pub(crate) fn give_up(&mut self) {
-        self.settle(|funds| funds.saturating_sub(STAKE));
+        self.end_wait(|budget| budget.saturating_sub(MISS_COST));
     }
 
-    fn settle(&mut self, outcome: impl FnOnce(u16) -> u16) {
+    fn end_wait(&mut self, outcome: impl FnOnce(u16) -> u16) {
         if std::mem::take(&mut self.polls_left) > 0 {
-            let funds = &mut self.funds[usize::from(self.is_empty)];
-            *funds = outcome(*funds);
+            let budget = &mut self.budget[usize::from(self.is_empty)];
+            *budget = outcome(*budget);
         }
     }
 }

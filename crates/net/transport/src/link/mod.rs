@@ -47,10 +47,10 @@ pub(crate) struct Peer {
 
 /// Who waits for a packet to leave.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Rider {
+pub(crate) enum Waiter {
     Eager { send: Key },
     Notice { send: Key },
-    Advert { recv: Key },
+    ControlMessage { recv: Key },
     Answer { conn: Key },
 }
 
@@ -59,37 +59,37 @@ pub(crate) enum Rider {
 pub(crate) struct Draft {
     pub(crate) packet: Packet,
     pub(crate) len: usize,
-    pub(crate) riders: Vec<Rider>,
+    pub(crate) waiters: Vec<Waiter>,
 }
 
 impl Draft {
-    /// Appends a control frame, if the packet then has at most `limit` bytes.
+    /// Appends a protocol frame, if the packet then has at most `limit` bytes.
     #[inline]
     pub(crate) fn push(&mut self, outgoing: &Outgoing, limit: usize) -> bool {
         let Some(len) = outgoing.frame.write(&mut self.packet[self.len..limit]) else {
             return false;
         };
         self.len += len;
-        self.riders.extend(outgoing.rider);
+        self.waiters.extend(outgoing.waiter);
         true
     }
 
     /// Appends an eager frame and its payload, for which the caller has made room.
     #[inline]
-    pub(crate) fn push_eager(&mut self, frame: &Frame, payload: Buffer, rider: Rider) {
+    pub(crate) fn push_eager(&mut self, frame: &Frame, payload: Buffer, waiter: Waiter) {
         let room = &mut self.packet[self.len..];
         let header = frame.write(room).expect("there is room");
         payload.read(&mut room[header..][..payload.len()]);
         self.len += header + payload.len();
-        self.riders.push(rider);
+        self.waiters.push(waiter);
     }
 }
 
-/// A control frame that waits for a packet.
+/// A protocol frame that waits for a packet.
 #[derive(Debug)]
 pub(crate) struct Outgoing {
     pub(crate) frame: Frame,
-    pub(crate) rider: Option<Rider>,
+    pub(crate) waiter: Option<Waiter>,
 }
 
 /// An RDMA operation on a connection's memory that waits for room in the fabric.
@@ -150,7 +150,7 @@ pub(crate) struct Link {
     /// Its lifelines: two if both sides dialled at once.
     pub(crate) lines: ArrayVec<Line, 2>,
     /// How many of `lines` have had our hello.
-    pub(crate) greeted: usize,
+    pub(crate) hellos_sent: usize,
     /// Packets that overtook the peer's hello, with their lengths.
     pub(crate) early: Vec<(Packet, usize)>,
 
@@ -170,9 +170,9 @@ pub(crate) struct Link {
     pub(crate) health: Health,
     pub(crate) watch: Watch,
     /// Whether the peer can no longer write into our memory.
-    pub(crate) silenced: bool,
+    pub(crate) peer_cannot_write: bool,
     /// Whether its death has been logged as a warning.
-    pub(crate) mourned: bool,
+    pub(crate) death_logged: bool,
 }
 
 impl Link {
@@ -194,7 +194,7 @@ impl Link {
             inbox_rail,
             next_rail: 0,
             lines: ArrayVec::new(),
-            greeted: 0,
+            hellos_sent: 0,
             early: Vec::new(),
             credits: Credits::new(window),
             draft: None,
@@ -207,8 +207,8 @@ impl Link {
             conns: 0,
             health: Health::Up,
             watch: Watch::default(),
-            silenced: false,
-            mourned: false,
+            peer_cannot_write: false,
+            death_logged: false,
         }
     }
 
@@ -228,13 +228,13 @@ impl Link {
     /// Whether its next packet is to wait a little longer for company.
     #[inline]
     pub(crate) fn lingers(&mut self) -> bool {
-        let is_lone = |draft: &Draft| draft.riders.len() == 1;
+        let is_lone = |draft: &Draft| draft.waiters.len() == 1;
         let is_alone = || self.backlog.is_empty() && self.draft.as_ref().is_some_and(is_lone);
         self.linger.holds(|| is_alone() && !self.credits.are_due())
     }
 
     /// Whether the fabric has none of its operations.
-    pub(crate) fn is_still(&self) -> bool {
+    pub(crate) fn has_no_operations(&self) -> bool {
         self.packets_out == 0 && !self.has_work()
     }
 

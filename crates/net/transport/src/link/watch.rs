@@ -40,14 +40,15 @@ pub(crate) struct Watch {
     /// One probe is out at a time, so they cannot pile up at a stopped peer.
     awaiting_report: bool,
     last_report: Duration,
-    hurried: bool,
+    probe_at_once: bool,
 }
 
 impl Watch {
     /// Whether to send a probe now. If so, it counts as sent.
     pub(crate) fn probe(&mut self, now: Duration, timeout: Duration) -> bool {
         let due = !self.awaiting_report
-            && (std::mem::take(&mut self.hurried) || now >= self.last_report + interval(timeout))
+            && (std::mem::take(&mut self.probe_at_once)
+                || now >= self.last_report + interval(timeout))
             && self.rails.iter().any(RailCounts::is_behind);
         self.awaiting_report |= due;
         due
@@ -55,8 +56,8 @@ impl Watch {
 
     /// Whether the peer has confirmed all that was posted. If not, the next probe is due at once.
     pub(crate) fn confirm(&mut self) -> bool {
-        self.hurried = self.rails.iter().any(|rail| rail.confirmed < rail.sent);
-        !self.hurried
+        self.probe_at_once = self.rails.iter().any(|rail| rail.confirmed < rail.sent);
+        !self.probe_at_once
     }
 
     /// Takes the peer's report, and returns a rail that is dead.

@@ -43,10 +43,10 @@ pub struct Opened {
     pub accepted: u8,
 }
 
-/// The control message: says where one message may be written.
+/// Tells the sender where one message may be written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-pub struct Advert {
+pub struct ControlMessage {
     /// The connection, as the addressee names it.
     pub conn: u64,
     /// The message.
@@ -55,7 +55,7 @@ pub struct Advert {
     pub capacity: u32,
     /// The receiver's short name for the buffer.
     pub landing: u16,
-    /// [`Advert::GPU`] and [`Advert::SILENT`].
+    /// [`ControlMessage::GPU`] and [`ControlMessage::SILENT`].
     pub flags: u8,
     /// The buffer's address and key on each rail.
     pub targets: [[u64; 2]; MAX_RAILS],
@@ -71,25 +71,27 @@ pub struct Eager {
     pub msg: u64,
     /// The size of the payload.
     pub len: u32,
-    /// Not 0 if the sender expects to go on eagerly, and will send a [`Want`] when it cannot.
-    pub hush: u8,
+    /// Not 0 to have control messages held back: the sender expects to go on eagerly, and will
+    /// send a [`Want`] when it cannot.
+    pub hold_control: u8,
 }
 
-/// Asks for the adverts that were held back.
+/// Asks for the control messages that were held back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Want {
     /// The connection, as the addressee names it.
     pub conn: u64,
-    /// How many hushing messages were sent before it, which it overrules even if they are late.
-    pub hushes: u64,
+    /// How many eager messages before it had `hold_control`. It overrules them even if they are
+    /// late.
+    pub control_holds: u64,
 }
 
 /// Says about a segment what its immediate could not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Notice {
-    /// The buffer, from its advert.
+    /// The buffer, from its control message.
     pub landing: u16,
     /// How many segments the message has.
     pub segments: u8,
@@ -143,7 +145,7 @@ impl Header {
     }
 }
 
-impl Advert {
+impl ControlMessage {
     /// The buffer is GPU memory, so a write is quicker than an eager message.
     pub const GPU: u8 = 1;
     /// The receive has already completed, and wants to hear nothing of the write.
@@ -199,7 +201,7 @@ macro_rules! frames {
 frames! {
     1 Open,
     2 Opened,
-    3 Advert,
+    3 ControlMessage,
     4 Eager,
     5 Want,
     6 Notice,

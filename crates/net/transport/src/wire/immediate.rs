@@ -10,7 +10,7 @@ const SHIFT_STEP: u32 = 3;
 /// number. The few lengths that are not exact in that form follow in a [`Notice`](super::Notice).
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Immediate {
-    /// The receive buffer, as its advert named it.
+    /// The receive buffer, as its control message named it.
     pub landing: u16,
     /// How many segments the message has, 1 to 4.
     pub segments: u8,

@@ -7,7 +7,7 @@ mod handle;
 mod immediate;
 mod line;
 
-pub use frame::{Advert, Close, Eager, Frame, Header, Notice, Open, Opened, Want};
+pub use frame::{Close, ControlMessage, Eager, Frame, Header, Notice, Open, Opened, Want};
 pub use handle::{HANDLE_SIZE, Handle};
 pub use immediate::Immediate;
 pub use line::{Hello, LineMessage};

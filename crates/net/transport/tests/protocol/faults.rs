@@ -210,7 +210,7 @@ fn a_dead_rail_is_named_at_both_ends_and_a_blip_is_survived() {
         rig.world.cut_rail(host, rail, false);
         run(rig, &mut stream).unwrap();
 
-        // A large message first, so that the receiver is not hushed.
+        // A large message first, so that the receiver holds no control message back.
         rig.exchange(ends, 9000);
         rig.world.cut_rail(host, rail, true);
         let cut = rig.now;

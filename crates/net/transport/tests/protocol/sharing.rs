@@ -22,7 +22,7 @@ impl Chat {
         let (_, back) = rig.connect(1, 0);
         let watched = rig.lend(back, 8, Location::Host);
         rig.try_recv(back, &[watched.post(8, 0)], optional).unwrap();
-        // Enough to hush the adverts, so that only the sender's packets are left.
+        // Enough to have control messages held back, so that only the sender's packets are left.
         (0..40).for_each(|_| rig.exchange((sender, receiver), 8));
         rig.idle(Duration::from_millis(100));
         Self {

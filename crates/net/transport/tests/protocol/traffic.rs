@@ -49,7 +49,7 @@ impl Stream {
             }
             let mut group = Vec::new();
             for &tag in &tags[..rig.rng.usize(1..=widest)] {
-                // Long runs of small messages hush the receiver.
+                // Long runs of small messages have control messages held back.
                 small_run = if rig.rng.u8(..24) == 0 {
                     40
                 } else {
@@ -257,7 +257,7 @@ fn a_small_send_finishes_before_its_receive_is_posted() {
 }
 
 #[test]
-fn a_run_of_small_messages_needs_no_adverts_and_a_large_one_still_follows() {
+fn a_run_of_small_messages_needs_no_control_messages_and_a_large_one_still_follows() {
     each_world(2, |rig| {
         let (sender, receiver) = rig.pair(1);
         let target = rig.lend(receiver, 4096, Location::Host);
@@ -273,15 +273,15 @@ fn a_run_of_small_messages_needs_no_adverts_and_a_large_one_still_follows() {
             );
             assert_eq!(target.memory.read()[..len], source.memory.read());
         }
-        let adverts = rig
+        let controls = rig
             .events(1)
             .iter()
             .filter(|event| matches!(event, Event::CtrlWriteStart(_)))
             .count();
         // With the smallest window, credits run out too often for a run to form.
         assert!(
-            adverts < 25 || rig.profile.max_posted < 256,
-            "{adverts} adverts"
+            controls < 25 || rig.profile.max_posted < 256,
+            "{controls} control messages"
         );
     });
 }

@@ -18,14 +18,14 @@ use rustix::thread::{Pid, gettid};
 
 use super::{Client, Error, devices};
 
-pub(super) const MAX_LANES: usize = 4096;
+pub(super) const MAX_SLOTS: usize = 4096;
 /// How long an unused engine is kept for its thread's next connection.
 const KEEP_UNUSED: Duration = Duration::from_secs(2);
 /// How long `finalize` and exit wait for peers to confirm that they need nothing more.
-const FAREWELL: Duration = Duration::from_secs(1);
+const CONFIRM_LIMIT: Duration = Duration::from_secs(1);
 /// How long exit waits for calls that are under way. It may have interrupted one, from a signal
 /// handler, and that one never returns.
-const LAST_CALLS: Duration = Duration::from_secs(2);
+const LAST_CALLS_LIMIT: Duration = Duration::from_secs(2);
 /// How long calls are held back once the process is exiting. It normally ends long before, and
 /// they are never heard from; if it is waiting for one of them, an error lets it go on.
 const EXIT_HOLD: Duration = Duration::from_secs(2);
@@ -33,17 +33,17 @@ pub(super) const NAP: Duration = Duration::from_micros(200);
 
 /// An engine and what the plugin keeps beside it.
 #[derive(Debug)]
-pub(crate) struct Lane {
+pub(crate) struct Entry {
     pub(crate) engine: Engine,
     pub(crate) client: Client,
     /// When an abort last waited in vain for a peer.
-    pub(super) gave_up: Option<Instant>,
+    pub(super) waited_in_vain: Option<Instant>,
     unused_since: Option<Instant>,
 }
 
 #[repr(align(128))]
 struct Slot {
-    lane: Mutex<Option<Box<Lane>>>,
+    entry: Mutex<Option<Box<Entry>>>,
     tick_due: AtomicBool,
 }
 
@@ -54,45 +54,49 @@ struct Owner {
     client: Client,
 }
 
-static SLOTS: [Slot; MAX_LANES] = [const {
+static SLOTS: [Slot; MAX_SLOTS] = [const {
     Slot {
-        lane: Mutex::new(None),
+        entry: Mutex::new(None),
         tick_due: AtomicBool::new(false),
     }
-}; MAX_LANES];
+}; MAX_SLOTS];
 /// Whose next connection goes to each slot. Lock this before any slot.
-static OWNERS: Mutex<Vec<Tenancy>> = Mutex::new(Vec::new());
+static OWNERS: Mutex<Vec<SlotUse>> = Mutex::new(Vec::new());
 /// The length of `OWNERS`, for those who must not wait for it.
 static SLOTS_USED: AtomicUsize = AtomicUsize::new(0);
 static EXITED: OnceLock<Instant> = OnceLock::new();
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Tenancy {
+enum SlotUse {
     Free,
     Owned(Owner),
     /// The engine takes no new connections, and goes when its last one does.
     Retired,
 }
 
-type Guard = MutexGuard<'static, Option<Box<Lane>>>;
+type Guard = MutexGuard<'static, Option<Box<Entry>>>;
 
-/// A locked lane.
+/// An entry whose slot is locked.
 #[derive(Debug)]
 pub(crate) struct Entered(Guard);
 
 impl Deref for Entered {
-    type Target = Lane;
+    type Target = Entry;
 
     #[inline]
-    fn deref(&self) -> &Lane {
-        self.0.as_ref().expect("only a slot with a lane is entered")
+    fn deref(&self) -> &Entry {
+        self.0
+            .as_ref()
+            .expect("only a slot with an engine is entered")
     }
 }
 
 impl DerefMut for Entered {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Lane {
-        self.0.as_mut().expect("only a slot with a lane is entered")
+    fn deref_mut(&mut self) -> &mut Entry {
+        self.0
+            .as_mut()
+            .expect("only a slot with an engine is entered")
     }
 }
 
@@ -106,10 +110,10 @@ fn used_slots() -> impl Iterator<Item = (usize, &'static Slot)> {
 }
 
 impl Slot {
-    /// The slot's content, unless it is busy. A lane that panicked is dropped, which closes its
+    /// The slot's content, unless it is busy. An engine that panicked is dropped, which closes its
     /// endpoints, and its slot stays poisoned so that its handles keep failing.
     fn try_lock(&'static self) -> Option<Guard> {
-        match self.lane.try_lock() {
+        match self.entry.try_lock() {
             Ok(guard) => Some(guard),
             Err(TryLockError::Poisoned(poisoned)) => {
                 let mut guard = poisoned.into_inner();
@@ -124,7 +128,7 @@ impl Slot {
 #[inline(always)]
 pub(super) fn enter(index: usize) -> Result<Entered, Error> {
     let slot = &SLOTS[index];
-    let mut guard = slot.lane.lock().map_err(|poisoned| {
+    let mut guard = slot.entry.lock().map_err(|poisoned| {
         poisoned.into_inner().take();
         Error::Panicked
     })?;
@@ -144,16 +148,16 @@ pub(super) fn enter(index: usize) -> Result<Entered, Error> {
 fn catch_up(guard: &mut Guard) {
     if has_exited() {
         abandon(guard);
-    } else if let Some(lane) = &mut **guard {
-        lane.engine.tick(now(), false);
+    } else if let Some(entry) = &mut **guard {
+        entry.engine.tick(now(), false);
     }
 }
 
 /// Ends the use of an engine without a call of libfabric, whose own destructor is about to run.
 fn abandon(guard: &mut Guard) {
     // Kept in reach, so that a leak checker does not blame the host.
-    static ABANDONED: Mutex<Vec<Lane>> = Mutex::new(Vec::new());
-    lock(&ABANDONED).extend(guard.take().map(|lane| *lane));
+    static ABANDONED: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+    lock(&ABANDONED).extend(guard.take().map(|entry| *entry));
 }
 
 pub(super) fn has_exited() -> bool {
@@ -171,9 +175,9 @@ fn vacant() -> Error {
     Error::Exiting
 }
 
-/// Enters this thread's lane for a device, which is made if there is none.
+/// Enters this thread's engine for a device, which is made if there is none.
 pub(super) fn enter_own(client: Client, device: usize) -> Result<(usize, Entered), Error> {
-    let tenancy = Tenancy::Owned(Owner {
+    let owned = SlotUse::Owned(Owner {
         thread: gettid(),
         device,
         client,
@@ -183,37 +187,37 @@ pub(super) fn enter_own(client: Client, device: usize) -> Result<(usize, Entered
         drop(owners);
         return Err(vacant());
     }
-    if let Some(index) = owners.iter().position(|owner| *owner == tenancy) {
+    if let Some(index) = owners.iter().position(|owner| *owner == owned) {
         match enter(index) {
-            Ok(mut lane) if !lane.engine.is_retired() => {
-                lane.unused_since = None;
-                return Ok((index, lane));
+            Ok(mut entry) if !entry.engine.is_retired() => {
+                entry.unused_since = None;
+                return Ok((index, entry));
             }
             Err(Error::Exiting) => return Err(Error::Exiting),
-            _ => owners[index] = Tenancy::Retired,
+            _ => owners[index] = SlotUse::Retired,
         }
     }
     let index = owners
         .iter()
-        .position(|owner| *owner == Tenancy::Free)
+        .position(|owner| *owner == SlotUse::Free)
         .unwrap_or(owners.len());
-    if index == MAX_LANES {
+    if index == MAX_SLOTS {
         return Err(Error::invalid(format_args!(
-            "more than {MAX_LANES} threads and devices have connections"
+            "more than {MAX_SLOTS} threads and devices have connections"
         )));
     }
     let mut engine = devices::open(device, client.traffic_class)?;
     engine.tick(now(), false);
     if index == owners.len() {
-        owners.push(Tenancy::Free);
+        owners.push(SlotUse::Free);
         SLOTS_USED.store(owners.len(), Relaxed);
     }
-    owners[index] = tenancy;
-    let mut guard = lock(&SLOTS[index].lane);
-    *guard = Some(Box::new(Lane {
+    owners[index] = owned;
+    let mut guard = lock(&SLOTS[index].entry);
+    *guard = Some(Box::new(Entry {
         engine,
         client,
-        gave_up: None,
+        waited_in_vain: None,
         unused_since: None,
     }));
     Ok((index, Entered(guard)))
@@ -226,18 +230,18 @@ pub(super) fn tick_all() {
             continue;
         }
         let guard = slot.try_lock().filter(|guard| guard.is_some());
-        let Some(mut lane) = guard.map(Entered) else {
+        let Some(mut entry) = guard.map(Entered) else {
             continue;
         };
-        lane.engine.tick(now(), true);
-        if !lane.engine.is_finished() {
-            lane.unused_since = None;
-        } else if lane.unused_since.get_or_insert_with(Instant::now).elapsed() >= KEEP_UNUSED
+        entry.engine.tick(now(), true);
+        if !entry.engine.is_finished() {
+            entry.unused_since = None;
+        } else if entry.unused_since.get_or_insert_with(Instant::now).elapsed() >= KEEP_UNUSED
             // Out of the usual order, so it must not wait.
             && let Ok(mut owners) = OWNERS.try_lock()
         {
-            *lane.0 = None;
-            owners[index] = Tenancy::Free;
+            *entry.0 = None;
+            owners[index] = SlotUse::Free;
         }
     }
 }
@@ -246,15 +250,15 @@ pub(super) fn tick_all() {
 /// answer is left to housekeeping.
 pub(super) fn close_all() {
     let mut owners = lock(&OWNERS);
-    settle_each(FAREWELL, |index, guard| {
-        let Some(lane) = guard.as_mut().filter(|_| !has_exited()) else {
+    settle_each(CONFIRM_LIMIT, |index, guard| {
+        let Some(entry) = guard.as_mut().filter(|_| !has_exited()) else {
             return true;
         };
-        lane.engine.close_all();
-        lane.engine.tick(now(), true);
-        let finished = lane.engine.is_finished();
+        entry.engine.close_all();
+        entry.engine.tick(now(), true);
+        let finished = entry.engine.is_finished();
         if finished {
-            (**guard, owners[index]) = (None, Tenancy::Free);
+            (**guard, owners[index]) = (None, SlotUse::Free);
         }
         finished
     });
@@ -262,23 +266,26 @@ pub(super) fn close_all() {
 
 /// Lets what was sent arrive, and then stops all use of libfabric. It never waits for a lock.
 pub(super) fn exit() {
-    settle_each(FAREWELL, |_, guard| {
-        guard.as_mut().is_none_or(|lane| {
-            lane.engine.tick(now(), true);
-            lane.engine.confirm_delivery()
+    settle_each(CONFIRM_LIMIT, |_, guard| {
+        guard.as_mut().is_none_or(|entry| {
+            entry.engine.tick(now(), true);
+            entry.engine.confirm_delivery()
         })
     });
     let exited = *EXITED.get_or_init(Instant::now);
-    // A lane that is being made must be in its slot first.
-    retry_for(LAST_CALLS, || {
+    // An engine that is being made must be in its slot first.
+    retry_for(LAST_CALLS_LIMIT, || {
         !matches!(OWNERS.try_lock(), Err(TryLockError::WouldBlock))
     });
-    // A caller that hardly ever lets go of its lane abandons it for us.
+    // A caller that hardly ever lets go of its engine abandons it for us.
     used_slots().for_each(|(_, slot)| slot.tick_due.store(true, Relaxed));
-    settle_each(LAST_CALLS.saturating_sub(exited.elapsed()), |_, guard| {
-        abandon(guard);
-        true
-    });
+    settle_each(
+        LAST_CALLS_LIMIT.saturating_sub(exited.elapsed()),
+        |_, guard| {
+            abandon(guard);
+            true
+        },
+    );
 }
 
 /// Visits each slot when it is not busy, until `settle` has held for it or `limit` has passed.
