@@ -19,4 +19,4 @@ pub use fabric::{
 };
 pub use lifeline::{Lifelines, Line, LineEvent, Loss};
 pub use memory::{Access, Buffer, DmaBuf, Location};
-pub use packet::Packet;
+pub use packet::{Arena, Packet};

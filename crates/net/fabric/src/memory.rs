@@ -51,9 +51,12 @@ impl Buffer {
     ///
     /// # Safety
     ///
-    /// The range must not wrap, and must be allocated at `location` for as long as it is registered.
-    /// While a request uses a part of it, nothing else may write that part, nor read it if the
-    /// request is a receive.
+    /// The range must not wrap, and must be allocated at `location` for as long as any copy of the
+    /// buffer is registered, read or written. While a part is in use, nothing else may write that
+    /// part, nor read it if it is being written.
+    ///
+    /// Every copy can read and write with no further promise, so a safe function must not hand one
+    /// to its caller.
     pub unsafe fn new(start: *mut u8, len: usize, location: Location) -> Self {
         Self {
             address: start.expose_provenance(),

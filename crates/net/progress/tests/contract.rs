@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fabtrace_fabric::{
-    Access, Completion, Fabric, Location, PortId, Refusal, RegionId, Route, Token, Write,
+    Access, Buffer, Completion, Fabric, Location, PortId, Refusal, RegionId, Route, Token, Write,
 };
 use fabtrace_progress::Threaded;
 use fabtrace_sim::{Memory, Profile, World};
@@ -19,6 +19,7 @@ const SLOT: usize = 8;
 struct End {
     fabric: Threaded,
     memory: Memory,
+    buffer: Buffer,
     region: RegionId,
     /// Whether each operation succeeded.
     done: BTreeMap<Token, bool>,
@@ -30,10 +31,13 @@ impl End {
         let mut fabric =
             Threaded::new((0..RAILS).map(|_| world.host(1).1).collect(), false).unwrap();
         let memory = world.allocate(SLOTS * SLOT, Location::Host);
+        // SAFETY: it goes only to fabrics of this world.
+        let buffer = unsafe { memory.buffer() };
         Self {
-            region: fabric.register(memory.buffer(), access, None).unwrap(),
+            region: fabric.register(buffer, access, None).unwrap(),
             fabric,
             memory,
+            buffer,
             done: BTreeMap::new(),
             landed: Vec::new(),
         }
@@ -74,7 +78,7 @@ impl End {
 
     /// The write of a slot to the same one of `peer`, which this tells to expect it.
     fn write_of(&self, slot: usize, peer: &mut End, rail: u8) -> Write {
-        let (ours, theirs) = (self.memory.buffer(), peer.memory.buffer());
+        let (ours, theirs) = (self.buffer, peer.buffer);
         Write {
             source: ours.part(ours.address() + slot * SLOT, SLOT).unwrap(),
             region: self.region,
@@ -218,7 +222,7 @@ fn a_threads_panic_reaches_the_caller() {
     let route = a.routes_to(&mut b)[1];
     // The simulator panics at a source that its region does not cover.
     let write = Write {
-        source: b.memory.buffer(),
+        source: b.buffer,
         ..a.write_of(0, &mut b, 1)
     };
     a.post(route, write, || ());

@@ -16,14 +16,16 @@ fn at_exit_the_threads_end_and_the_caller_finishes_their_work() {
 
     let [from, into] = [(); 2].map(|()| world.allocate(4, Location::Host));
     from.write(b"last");
+    // SAFETY: they go only to a fabric of this world.
+    let (source, target) = unsafe { (from.buffer(), into.buffer()) };
     let port = fabric.open_port().unwrap();
     let peer = fabric.add_peer(port, 1, &fabric.address(port, 1)).unwrap();
-    let room = fabric.register(into.buffer(), Access::Target, None);
-    let region = fabric.register(from.buffer(), Access::Source, None);
+    let room = fabric.register(target, Access::Target, None);
+    let region = fabric.register(source, Access::Source, None);
     let write = Write {
-        source: from.buffer(),
+        source,
         region: region.unwrap(),
-        target: fabric.prepare_target(room.unwrap(), 1, into.buffer().address()),
+        target: fabric.prepare_target(room.unwrap(), 1, into.address()),
         immediate: None,
     };
 

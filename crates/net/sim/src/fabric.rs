@@ -1,11 +1,10 @@
 //! The fabric interface of one simulated process, with the checks made at posting.
 
-use std::io;
 use std::ops::Range;
 
 use fabtrace_fabric::{
-    Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Loss, Packet,
-    PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Write,
+    Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Loss,
+    Packet, PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Write,
 };
 
 use crate::flight::{Flight, Payload, Stage};
@@ -147,11 +146,9 @@ impl Fabric for SimFabric {
     }
 
     fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {
-        let register = |buffer| {
-            self.register(buffer, Access::Source, None)
-                .map_err(io::Error::other)
-        };
-        Packet::arena(count, size, register).map_err(|error| Error::new("packets", error))
+        // They are copied in and out whole, and so need no registration.
+        let arena = Arena::new(count, size).map_err(|error| Error::new("packets", error))?;
+        Ok(arena.into_packets(RegionId(0)))
     }
 
     fn register(

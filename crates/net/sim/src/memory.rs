@@ -23,13 +23,6 @@ pub(crate) struct Heap {
 }
 
 impl Heap {
-    pub(crate) fn holds(&self, buffer: Buffer) -> bool {
-        self.allocations
-            .range(..=buffer.address())
-            .next_back()
-            .is_some_and(|(_, found)| covers(found, buffer))
-    }
-
     fn find(&mut self, buffer: Buffer) -> &mut Allocation {
         let found = self.allocations.range_mut(..=buffer.address()).next_back();
         let (_, found) = found
@@ -85,8 +78,8 @@ impl Memory {
             Location::Cuda => std::ptr::without_provenance_mut(GPU_BASE + heap.gpu_used),
         };
         heap.gpu_used += (len + 1).next_multiple_of(4096);
-        // SAFETY: the bytes last as long as the world, which every fabric of it keeps alive, and
-        // host memory is only ever reached through this buffer.
+        // SAFETY: the bytes last as long as the world, and the world reaches them only through this
+        // buffer and under its lock. Other users make the promise of `Memory::buffer`.
         let buffer = unsafe { Buffer::new(start, len, location) };
         heap.allocations.insert(
             buffer.address(),
@@ -103,8 +96,23 @@ impl Memory {
     }
 
     /// The memory, as the plugin is lent it.
-    pub fn buffer(&self) -> Buffer {
+    ///
+    /// # Safety
+    ///
+    /// The buffer is only for the fabrics of this world, which keep its bytes alive, and for their
+    /// engines. No other thread may use the memory during a call of such an engine.
+    pub unsafe fn buffer(&self) -> Buffer {
         self.buffer
+    }
+
+    /// Where it starts.
+    pub fn address(&self) -> usize {
+        self.buffer.address()
+    }
+
+    /// Its size in bytes.
+    pub fn size(&self) -> usize {
+        self.buffer.len()
     }
 
     /// Overwrites its start.

@@ -1,13 +1,12 @@
 //! A fabric that does as little as the protocol lets it.
 
 use std::collections::VecDeque;
-use std::io;
 use std::net::Ipv4Addr;
 use std::ops::Range;
 
 use fabtrace_fabric::{
-    Access, Address, Buffer, Caps, Completion, Device, DmaBuf, Error, Fabric, Network, Packet,
-    PeerId, PortId, RailInfo, Refusal, RegionId, Remote, Route, Token, Write,
+    Access, Address, Arena, Buffer, Caps, Completion, Device, DmaBuf, Error, Fabric, Network,
+    Packet, PeerId, PortId, RailInfo, Refusal, RegionId, Remote, Route, Token, Write,
 };
 
 /// A network of one device, whose engines can talk only to themselves.
@@ -121,8 +120,8 @@ impl Fabric for NullFabric {
     fn remove_peer(&mut self, _: Route) {}
 
     fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {
-        Packet::arena(count, size, |_| io::Result::Ok(RegionId(0)))
-            .map_err(|error| Error::new("packets", error))
+        let arena = Arena::new(count, size).map_err(|error| Error::new("packets", error))?;
+        Ok(arena.into_packets(RegionId(0)))
     }
 
     fn register(&mut self, _: Buffer, _: Access, _: Option<DmaBuf>) -> Result<RegionId, Error> {

@@ -159,12 +159,7 @@ impl World {
 
     /// How many of the application's buffers are registered.
     pub fn regions(&self) -> usize {
-        let state = self.state();
-        state
-            .regions
-            .values()
-            .filter(|region| state.heap.holds(region.buffer))
-            .count()
+        self.state().regions.len()
     }
 }
 

@@ -34,10 +34,12 @@ fn a_warm_engine_does_not_allocate() {
         .unwrap();
     let [source, target] = [sender, receiver].map(|conn| {
         let memory = world.allocate(1 << 20, Location::Host);
-        let registration = Some(engine.register(conn, memory.buffer(), None).unwrap());
+        // SAFETY: it goes to an engine of this world, on this thread.
+        let buffer = unsafe { memory.buffer() };
+        let registration = Some(engine.register(conn, buffer, None).unwrap());
         (
             Post {
-                address: memory.buffer().address(),
+                address: memory.address(),
                 len: 1 << 20,
                 tag: 0,
                 registration,

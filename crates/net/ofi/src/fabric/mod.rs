@@ -7,11 +7,11 @@ mod rail;
 mod regions;
 
 use std::ops::Range;
-use std::{io, ptr};
+use std::ptr;
 
 use fabtrace_fabric::{
-    Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Packet, PeerId,
-    PortId, Refusal, RegionId, Remote, Route, Token, Write,
+    Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Packet,
+    PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Write,
 };
 use libfabric_sys as sys;
 use slab::Slab;
@@ -200,15 +200,6 @@ fn misuse(why: &str) -> Refusal {
     Error::new("posting a transfer", why).into()
 }
 
-/// Why packets could not be made.
-struct ArenaError(Error);
-
-impl From<io::Error> for ArenaError {
-    fn from(error: io::Error) -> Self {
-        Self(Error::new("mmap", error))
-    }
-}
-
 impl Fabric for OfiFabric {
     fn caps(&self) -> Caps {
         self.caps
@@ -270,11 +261,14 @@ impl Fabric for OfiFabric {
     }
 
     fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {
-        let register = |arena| {
-            self.register_with(arena, regions::PACKET_ACCESS, None)
-                .map_err(ArenaError)
-        };
-        let mut packets = Packet::arena(count + 1, size, register).map_err(|error| error.0)?;
+        let arena =
+            Arena::new(count.saturating_add(1), size).map_err(|error| Error::new("mmap", error))?;
+        let bytes = arena.as_raw();
+        // SAFETY: only `regions` keeps the buffer, and `arenas` keeps the pages for longer. The
+        // provider touches a packet only while an operation owns it.
+        let buffer = unsafe { Buffer::new(bytes.cast(), bytes.len(), Location::Host) };
+        let region = self.register_with(buffer, regions::PACKET_ACCESS, None)?;
+        let mut packets = arena.into_packets(region);
         self.arenas.extend(packets.pop());
         Ok(packets)
     }

@@ -28,16 +28,17 @@ pub(crate) struct Endpoint {
     pub(super) object: Object<sys::fid_ep>,
     _queue: Rc<CompletionQueue>,
     _peers: Rc<AddressVector>,
+    _domain: Rc<Domain>,
 }
 
 impl Endpoint {
     /// Opens an endpoint that takes options but no transfers until [`Self::enable`].
     pub(crate) fn open(
-        domain: &Domain,
+        domain: &Rc<Domain>,
         queue: &Rc<CompletionQueue>,
         peers: &Rc<AddressVector>,
     ) -> Result<Self, Error> {
-        // SAFETY: the entry opened the domain. The endpoint keeps all that it is bound to.
+        // SAFETY: the entry opened the domain. The endpoint keeps it, and all that it is bound to.
         let object = unsafe {
             let object = domain.child("fi_endpoint", |ops| ops.endpoint, domain.info.as_raw())?;
             object.bind("fi_ep_bind", &queue.object, sys::FI_SEND | sys::FI_RECV)?;
@@ -48,6 +49,7 @@ impl Endpoint {
             object,
             _queue: Rc::clone(queue),
             _peers: Rc::clone(peers),
+            _domain: Rc::clone(domain),
         })
     }
 

@@ -37,7 +37,7 @@ impl Library {
     /// Every reliable endpoint with messages and RMA whose modes fabtrace can honour.
     pub(crate) fn offers(&'static self, hints: Hints) -> Result<Vec<Info>, Error> {
         const GETINFO_HIDDEN: u64 = 1 << 60;
-        let wanted = Info::copy_of(self, ptr::null())?;
+        let wanted = Info::copy_of(self, None)?;
         // SAFETY: `wanted` is new and ours, and `fi_dupinfo` allocated each of its attributes.
         let (info, endpoint, domain) = unsafe {
             let info = &mut *wanted.as_raw();
@@ -111,16 +111,18 @@ macro_rules! attributes {
 }
 
 impl Info {
-    fn copy_of(library: &'static Library, raw: *const sys::fi_info) -> Result<Self, Error> {
-        // SAFETY: callers pass null, which asks for an empty entry, or a live one.
-        let raw = NonNull::new(unsafe { (library.dupinfo)(raw) });
+    /// A copy of `original`, or else an empty entry.
+    fn copy_of(library: &'static Library, original: Option<&Self>) -> Result<Self, Error> {
+        let original = original.map_or(ptr::null_mut(), Self::as_raw);
+        // SAFETY: the entry is null or live.
+        let raw = NonNull::new(unsafe { (library.dupinfo)(original) });
         let raw = raw.ok_or_else(|| library.error("fi_dupinfo", libc::ENOMEM))?;
         Ok(Self { library, raw })
     }
 
     /// A copy, whose transmissions are in `class` if one is given.
     pub(crate) fn with_traffic_class(&self, class: Option<u32>) -> Result<Self, Error> {
-        let copy = Self::copy_of(self.library, self.as_raw())?;
+        let copy = Self::copy_of(self.library, Some(self))?;
         if let Some(class) = class {
             // SAFETY: the copy is ours alone.
             unsafe { (*copy.get().tx_attr).tclass = class };
@@ -131,7 +133,7 @@ impl Info {
     /// A copy of a tcp entry, on the interface with this name and address.
     pub(crate) fn on_interface(&self, name: &str, ip: IpAddr) -> Option<Self> {
         let (copy, name) = (
-            Self::copy_of(self.library, self.as_raw()).ok()?,
+            Self::copy_of(self.library, Some(self)).ok()?,
             CString::new(name).ok()?,
         );
         let address = socket2::SockAddr::from(SocketAddr::new(ip, 0));

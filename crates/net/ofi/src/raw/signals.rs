@@ -23,11 +23,11 @@ pub(crate) fn preserved<T>(work: impl FnOnce() -> T) -> T {
     let loaded = loaded_objects();
     let result = work();
 
-    let mut brought_in = LOADED_FOR_LIBFABRIC
+    let mut theirs = LOADED_FOR_LIBFABRIC
         .lock()
         .unwrap_or_else(PoisonError::into_inner);
-    brought_in.extend(&loaded_objects() - &loaded);
-    let is_theirs = |object: String| brought_in.contains(&object) || object.contains("libfabric");
+    theirs.extend(&loaded_objects() - &loaded);
+    let is_theirs = |object: String| theirs.contains(&object) || object.contains("libfabric");
     for (signal, old) in before {
         let changed = disposition(signal).filter(|new| new.sa_sigaction != old.sa_sigaction);
         if changed

@@ -92,9 +92,8 @@ fn a_region_is_shared_while_it_is_held_and_only_with_the_same_access() {
     };
     let whole = rig.lend(sender, 4096, Location::Host);
     let part = whole
-        .memory
         .buffer()
-        .part(whole.memory.buffer().address() + 128, 256)
+        .part(whole.memory.address() + 128, 256)
         .unwrap();
 
     let shared = rig.engine(node).register(sibling.conn, part, None).unwrap();
@@ -119,7 +118,7 @@ fn a_region_takes_no_new_holders_once_part_of_its_memory_was_given_back() {
     let rig = &mut Rig::new(Profile::EFA, 4);
     let (sender, _) = rig.pair(1);
     let whole = rig.lend(sender, 8192, Location::Host);
-    let buffer = whole.memory.buffer();
+    let buffer = whole.buffer();
     let [kept, remapped] = [0, 4096].map(|at| buffer.part(buffer.address() + at, 4096).unwrap());
     rig.engine(0).register(sender.conn, kept, None).unwrap();
     rig.engine(0).deregister(sender.conn, whole.key).unwrap();

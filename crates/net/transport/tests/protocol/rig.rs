@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use fabtrace_dispatch::{Collector, Emitter, Hub};
-use fabtrace_fabric::Location;
+use fabtrace_fabric::{Buffer, Location};
 use fabtrace_sim::{HostId, Memory, Profile, World};
 use fabtrace_sink::Event;
 use fabtrace_transport::wire::Handle;
@@ -50,14 +50,24 @@ pub(crate) struct Lent {
 }
 
 impl Lent {
+    /// The memory, for registering it again.
+    pub(crate) fn buffer(&self) -> Buffer {
+        buffer(&self.memory)
+    }
+
     pub(crate) fn post(&self, len: usize, tag: i32) -> Post {
         Post {
-            address: self.memory.buffer().address(),
+            address: self.memory.address(),
             len,
             tag,
             registration: Some(self.key),
         }
     }
+}
+
+fn buffer(memory: &Memory) -> Buffer {
+    // SAFETY: a rig has one world and one thread, and tests give buffers only to its engines.
+    unsafe { memory.buffer() }
 }
 
 pub(crate) type Ticket = (usize, Request);
@@ -184,7 +194,7 @@ impl Rig {
         Lent {
             key: self
                 .engine(end.node)
-                .register(end.conn, memory.buffer(), None)
+                .register(end.conn, buffer(&memory), None)
                 .unwrap(),
             memory,
         }

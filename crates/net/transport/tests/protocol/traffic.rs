@@ -130,7 +130,7 @@ impl Stream {
         {
             let post = |&index: &usize| {
                 let Message { tag, target, .. } = &self.messages[index];
-                target.post(target.memory.buffer().len(), *tag)
+                target.post(target.memory.size(), *tag)
             };
             let posts: Vec<_> = group.iter().map(post).collect();
             let Some(ticket) = rig.try_recv(self.ends.1, &posts, false)? else {
@@ -153,7 +153,7 @@ impl Stream {
             for (&index, size) in group.iter().zip(sizes) {
                 let (Message { bytes, target, .. }, mut expected) =
                     (&self.messages[index], self.messages[index].bytes.clone());
-                expected.resize(target.memory.buffer().len(), UNTOUCHED);
+                expected.resize(target.memory.size(), UNTOUCHED);
                 assert_eq!(size, bytes.len());
                 assert!(
                     target.memory.read() == expected,
