@@ -4,7 +4,7 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,8 @@ const RECORD_WORDS: usize = HEADER_WORDS + Event::MAX_WORDS;
 /// them a system call.
 const NAP: Duration = Duration::from_millis(5);
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
+/// A sink whose thread has said nothing this long after a queue first overflowed is stuck.
+const STUCK_AFTER_NS: u64 = 2_000_000_000;
 
 enum Command {
     Listen(Queue),
@@ -34,14 +36,37 @@ struct Queue {
     words: Consumer<u64>,
 }
 
+/// The events that found a sink's queues full, and the one warning that they get.
+///
+/// A full queue looks the same whether its sink is slow or in the middle of a panic. So the sink's
+/// own thread says which, and others speak only when it has been silent for too long.
+#[derive(Debug)]
+struct Drops {
+    sink: Box<str>,
+    count: AtomicU64,
+    explained: AtomicBool,
+}
+
+impl Drops {
+    fn warn_once(&self) {
+        let is_due = self.count.load(Relaxed) > 0 && !self.explained.load(Relaxed);
+        if is_due && !self.explained.swap(true, Relaxed) {
+            tracing::warn!(
+                "the {} sink cannot keep up, so events are dropped and counted; \
+                 a larger FABTRACE_QUEUE_SIZE rides out bursts",
+                self.sink
+            );
+        }
+    }
+}
+
 /// The [`Output`] that feeds a [`Sink`].
 #[derive(Debug)]
 pub struct Background {
-    name: Arc<str>,
     interest: Interest,
     queue_words: usize,
     commands: mpsc::Sender<Command>,
-    dropped: Arc<AtomicU64>,
+    drops: Arc<Drops>,
     lost: Arc<AtomicU64>,
 }
 
@@ -50,26 +75,24 @@ impl Background {
     pub fn start(name: &str, queue_size: usize, sink: impl Sink) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let this = Self {
-            name: name.into(),
             interest: sink.interest(),
             queue_words: (queue_size / size_of::<u64>()).max(RECORD_WORDS),
             commands,
-            dropped: Arc::default(),
+            drops: Arc::new(Drops {
+                sink: name.into(),
+                count: AtomicU64::new(0),
+                explained: AtomicBool::new(false),
+            }),
             lost: Arc::default(),
         };
         let worker = Worker {
             sink: Box::new(sink),
             interest: this.interest,
             queues: Vec::new(),
-            dropped: Arc::clone(&this.dropped),
+            drops: Arc::clone(&this.drops),
             reported: 0,
         };
-        let name = Arc::clone(&this.name);
-        spawn("fabtrace-sink", move || {
-            if catch_unwind(AssertUnwindSafe(|| worker.run(&inbox))).is_err() {
-                tracing::warn!("the {name} sink panicked and is off; traffic runs on");
-            }
-        })?;
+        spawn("fabtrace-sink", move || worker.live(&inbox))?;
         Ok(this)
     }
 
@@ -82,9 +105,12 @@ impl Background {
 
     fn ask(&self, command: fn(mpsc::Sender<()>) -> Command, deadline: Instant) {
         let (done, wait) = mpsc::channel();
-        if self.commands.send(command(done)).is_ok() {
+        let limit = deadline.saturating_duration_since(Instant::now());
+        if self.commands.send(command(done)).is_ok()
+            && wait.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout)
+        {
             // A stuck sink is left behind.
-            let _ = wait.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+            self.drops.warn_once();
         }
     }
 }
@@ -99,10 +125,10 @@ impl Output for Background {
         // If the thread is gone, the queue fills and its events are counted as dropped.
         let _ = self.commands.send(Command::Listen(Queue { source, words }));
         Box::new(QueueTap {
-            name: Arc::clone(&self.name),
             words: producer,
             scratch: [0; RECORD_WORDS],
-            dropped: Arc::clone(&self.dropped),
+            drops: Arc::clone(&self.drops),
+            first_drop_ns: None,
         })
     }
 
@@ -115,15 +141,25 @@ impl Output for Background {
     }
 
     fn dropped(&self) -> u64 {
-        self.dropped.load(Relaxed) + self.lost.load(Relaxed)
+        self.drops.count.load(Relaxed) + self.lost.load(Relaxed)
     }
 }
 
 struct QueueTap {
-    name: Arc<str>,
     words: Producer<u64>,
     scratch: [u64; RECORD_WORDS],
-    dropped: Arc<AtomicU64>,
+    drops: Arc<Drops>,
+    first_drop_ns: Option<u64>,
+}
+
+impl QueueTap {
+    #[cold]
+    fn count_drop(&mut self, time_ns: u64) {
+        self.drops.count.fetch_add(1, Relaxed);
+        if time_ns.saturating_sub(*self.first_drop_ns.get_or_insert(time_ns)) >= STUCK_AFTER_NS {
+            self.drops.warn_once();
+        }
+    }
 }
 
 impl Tap for QueueTap {
@@ -135,16 +171,8 @@ impl Tap for QueueTap {
         let (header, fields) = self.scratch.split_at_mut(HEADER_WORDS);
         header.copy_from_slice(&[event.kind() as u64, time_ns]);
         let len = HEADER_WORDS + event.encode(fields);
-        if self.words.push_entire_slice(&self.scratch[..len]).is_err()
-            && self.dropped.fetch_add(1, Relaxed) == 0
-            // A sink that has ended is not slow, and has had its warning if it panicked.
-            && !self.words.is_abandoned()
-        {
-            tracing::warn!(
-                "the {} sink cannot keep up, so events are dropped and counted; \
-                 a larger FABTRACE_QUEUE_SIZE rides out bursts",
-                self.name
-            );
+        if self.words.push_entire_slice(&self.scratch[..len]).is_err() {
+            self.count_drop(time_ns);
         }
     }
 }
@@ -153,31 +181,53 @@ struct Worker {
     sink: Box<dyn Sink>,
     interest: Interest,
     queues: Vec<Queue>,
-    dropped: Arc<AtomicU64>,
+    drops: Arc<Drops>,
     reported: u64,
 }
 
 impl Worker {
-    fn run(mut self, inbox: &mpsc::Receiver<Command>) {
+    /// Serves the sink until it is stopped or panics, and then ends it.
+    fn live(mut self, inbox: &mpsc::Receiver<Command>) {
+        // Whoever waits is released by the drop of its sender, so that goes last.
+        let mut waiter = None;
+        let served = catch_unwind(AssertUnwindSafe(|| self.serve(inbox, &mut waiter)));
+        let drops = Arc::clone(&self.drops);
+        // A sink that has ended is not slow, though its queues will overflow.
+        drops.explained.store(true, Relaxed);
+        let sink = &drops.sink;
+        if served.is_err() {
+            tracing::warn!("the {sink} sink panicked and is off; traffic runs on");
+        }
+        // Not while unwinding, when a second panic would abort the host.
+        let ended = catch_unwind(AssertUnwindSafe(|| drop(self)));
+        if served.is_ok() && ended.is_err() {
+            tracing::warn!("the {sink} sink panicked as it ended; traffic runs on");
+        }
+    }
+
+    fn serve(&mut self, inbox: &mpsc::Receiver<Command>, waiter: &mut Option<mpsc::Sender<()>>) {
         let mut flushed = Instant::now();
-        let stopper = loop {
+        loop {
             let nap = if self.drain() { Duration::ZERO } else { NAP };
             match inbox.recv_timeout(nap) {
                 Ok(Command::Listen(queue)) => self.queues.push(queue),
-                Ok(Command::Flush(_done)) => self.flush(),
-                Ok(Command::Stop(done)) => break Some(done),
-                Err(mpsc::RecvTimeoutError::Disconnected) => break None,
+                Ok(Command::Flush(done)) => {
+                    *waiter = Some(done);
+                    self.flush();
+                    *waiter = None;
+                }
+                Ok(Command::Stop(done)) => {
+                    *waiter = Some(done);
+                    return self.flush();
+                }
+                Err(mpsc::RecvTimeoutError::Disconnected) => return self.flush(),
                 Err(mpsc::RecvTimeoutError::Timeout) => {}
             }
             if flushed.elapsed() >= FLUSH_EVERY {
                 self.flush();
                 flushed = Instant::now();
             }
-        };
-        self.flush();
-        // Whoever waits is released by the drop of its sender, so the sink must go first.
-        drop(self);
-        drop(stopper);
+        }
     }
 
     fn flush(&mut self) {
@@ -196,7 +246,11 @@ impl Worker {
             queue.deliver(queued, &mut *self.sink);
             !abandoned
         });
-        let dropped = self.dropped.load(Relaxed);
+        // The sink has come through a full queue, so no panic explains its drops.
+        if busy {
+            self.drops.warn_once();
+        }
+        let dropped = self.drops.count.load(Relaxed);
         if dropped != self.reported && self.interest.contains(Kind::Dropped) {
             let event = Dropped {
                 count: dropped - self.reported,

@@ -193,6 +193,67 @@ fn a_panicking_sink_costs_one_warning_and_the_others_run_on() {
 }
 
 #[test]
+fn a_queue_that_fills_during_a_panic_is_not_blamed_on_a_slow_sink() {
+    /// Keeps a panic from being caught until it is let go.
+    struct Gate<'a>(&'a mpsc::Receiver<()>);
+
+    impl Drop for Gate<'_> {
+        fn drop(&mut self) {
+            let _ = self.0.recv();
+        }
+    }
+
+    let (warnings, hub) = (Warnings::capture(), Hub::new());
+    let (release, gate) = mpsc::channel();
+    let _records = attach(&hub, "unwinding", (SENDS, 4096), move || {
+        let _gate = Gate(&gate);
+        panic!("a bug");
+    });
+    let mut emitter = Emitter::new(&hub);
+    (0..1000).for_each(|msg| emitter.emit(|| send(msg)));
+    drop(release);
+    assert!(hub.detach("unwinding", soon()) > Some(900));
+    assert!(warnings.only("unwinding").contains("panicked"));
+}
+
+#[test]
+fn a_sink_that_panics_again_as_it_is_dropped_does_not_abort_its_host() {
+    struct Twice;
+
+    impl Sink for Twice {
+        fn record(&mut self, _: &Record) {
+            panic!("a bug");
+        }
+    }
+
+    impl Drop for Twice {
+        fn drop(&mut self) {
+            panic!("another bug");
+        }
+    }
+
+    let (warnings, hub) = (Warnings::capture(), Hub::new());
+    let output = Background::start("twice", ROOMY, Twice).unwrap();
+    hub.attach("twice", Arc::new(output));
+    Emitter::new(&hub).emit(|| send(0));
+    hub.detach("twice", soon());
+    assert!(warnings.only("twice").contains("panicked"));
+}
+
+#[test]
+fn a_sink_that_stays_stuck_is_reported_while_traffic_runs() {
+    let (warnings, hub) = (Warnings::capture(), Hub::new());
+    let (_release, gate) = mpsc::channel::<()>();
+    let _records = attach(&hub, "silent", (SENDS, 4096), move || _ = gate.recv());
+    let mut emitter = Emitter::new(&hub);
+    for msg in 0..1000 {
+        emitter.set_time((1 + msg) * 10_000_000);
+        emitter.emit(|| send(msg));
+    }
+    assert!(warnings.only("silent").contains("cannot keep up"));
+}
+
+#[test]
 fn a_panicking_tap_does_not_reach_the_traffic_thread() {
     struct Panics;
 
