@@ -21,11 +21,13 @@ struct Raw {
     ip: [u8; 16],
     engine: u64,
     listener: u64,
+    process: u64,
     pid: u32,
     rank: i32,
-    dev: u32,
+    dev: u16,
     rails: u8,
-    host: [u8; 71],
+    /// Linux allows a host name 64 bytes.
+    host: [u8; 65],
     checksum: u32,
 }
 
@@ -50,7 +52,7 @@ pub struct Handle {
     pub listener: u64,
     /// How many rails the engine has.
     pub rails: u8,
-    /// Who runs it, for errors that come before it has answered. `process` is not carried.
+    /// Who runs it, for stalls and errors that come before it has answered.
     pub identity: Identity,
 }
 
@@ -68,9 +70,10 @@ impl Handle {
             ip: ip.octets(),
             engine: self.engine,
             listener: self.listener,
+            process: self.identity.process,
             pid: self.identity.pid,
             rank: self.identity.rank,
-            dev: self.identity.dev,
+            dev: self.identity.dev as u16,
             rails: self.rails,
             host: padded(self.identity.host.as_str().as_bytes()),
             checksum: 0,
@@ -89,17 +92,23 @@ impl Handle {
         if !(1..=MAX_RAILS).contains(&usize::from(raw.rails)) {
             return Err(Malformed::Damaged("its rail count is out of range"));
         }
-        let Raw { pid, rank, dev, .. } = raw;
+        let Raw {
+            process,
+            pid,
+            rank,
+            dev,
+            ..
+        } = raw;
         Ok(Self {
             address: SocketAddr::new(Ipv6Addr::from(raw.ip).to_canonical(), raw.port),
             engine: raw.engine,
             listener: raw.listener,
             rails: raw.rails,
             identity: Identity {
-                process: 0,
+                process,
                 pid,
                 rank,
-                dev,
+                dev: dev.into(),
                 host: Text::from_bytes(&raw.host),
             },
         })

@@ -84,7 +84,7 @@ fn a_frame_that_cannot_be_read_fails_its_link_with_the_cause() {
 
 fn handle() -> Handle {
     let identity = Identity {
-        process: 0,
+        process: 9,
         pid: 42,
         rank: 3,
         dev: 1,
