@@ -94,10 +94,15 @@ impl Cause {
         }
     }
 
-    /// Whether `later` explains this cause. The fabric often notices a lost peer first, but only
-    /// the lifeline knows what became of it.
+    /// Whether it may only be a symptom. The fabric often notices a lost peer first, but only the
+    /// lifeline knows what became of it.
+    pub(crate) fn is_provisional(&self) -> bool {
+        self.fault == Fault::Fabric && !self.reported
+    }
+
+    /// Whether `later` explains this cause.
     pub(crate) fn yields_to(&self, later: &Self) -> bool {
-        self.fault == Fault::Fabric && !self.reported && later.fault != Fault::Fabric
+        self.is_provisional() && later.fault != Fault::Fabric
     }
 
     /// Whether it casts doubt on this host's own rails, so that work which needs no peer may never

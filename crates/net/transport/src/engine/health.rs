@@ -57,9 +57,12 @@ impl Engine {
                 }
             }
             Health::Draining { cause, idle_since } if self.running_time >= *idle_since + DRAIN => {
-                let cause = cause.clone();
+                let (cause, idle_for) = (cause.clone(), self.running_time - *idle_since);
+                if cause.is_provisional() && self.can_await_lifeline(key, idle_for) {
+                    return;
+                }
                 // A process that has ended starts no more writes, and its last ones have drained.
-                link.peer_cannot_write = cause.fault == Fault::PeerDied;
+                self.links[key].peer_cannot_write = cause.fault == Fault::PeerDied;
                 self.kill_link(key, cause);
                 if self.caps.port_per_peer {
                     self.close_port(self.links[key].port);
@@ -70,6 +73,15 @@ impl Engine {
             }
             Health::Draining { .. } | Health::Dead { .. } => {}
         }
+    }
+
+    /// Whether a lost link can go on waiting for its lifeline to name the cause. A running peer
+    /// answers our last words at once, and a host that is gone takes the timeout to miss them. A
+    /// connect can wait that long, but a request is owed its error now.
+    fn can_await_lifeline(&self, key: Key, waited: Duration) -> bool {
+        let has_requests = |conn: &Conn| conn.link == key && conn.unfinished > 0;
+        waited < self.config.timeout.saturating_add(self.config.timeout / 2)
+            && !self.conns.iter().any(|(_, conn)| has_requests(conn))
     }
 
     /// Whether every living peer has confirmed the arrival of all that was posted. If not, the next
