@@ -18,6 +18,7 @@ mod hosts;
 mod killed;
 mod network;
 mod records;
+mod set_up;
 mod settings;
 mod sinks;
 mod slow;

@@ -2,8 +2,16 @@
 
 use std::fs;
 
+use fabtrace_records::{Reason, Recording};
 use serde_json::Value;
 use support::{Child, Sandbox, python, repository};
+
+/// The copy that a rank's recorder has made for this reason, if it has.
+pub(crate) fn copy_of(sandbox: &Sandbox, rank: i32, reason: Reason) -> Option<Recording> {
+    let files = sandbox.files("ftrec").into_iter();
+    let mut copies = files.map(|path| Recording::load(&path).unwrap());
+    copies.find(|copy| (copy.process.rank, copy.moment.reason) == (rank, reason))
+}
 
 /// The sends that completed, by the log, whose lines must all be whole.
 pub(crate) fn sends_in_log(sandbox: &Sandbox) -> u64 {

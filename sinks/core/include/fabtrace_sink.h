@@ -109,13 +109,14 @@ enum fabtrace_outcome {
     FABTRACE_OUTCOME_UNFINISHED = 4, /* Its end was never seen. */
 };
 
-/* What a request waits for. */
+/* What a request, a connect or an accept waits for. */
 enum fabtrace_wait_for {
     FABTRACE_WAIT_FOR_UNKNOWN = 0, /* Not known, or added by a later release. */
     FABTRACE_WAIT_FOR_CONTROL = 1, /* The peer's control message: it has not posted the receive. */
     FABTRACE_WAIT_FOR_BACK_PRESSURE = 2, /* Room in the fabric's queue, or credits. */
     FABTRACE_WAIT_FOR_DATA = 3, /* The peer's data: it has not sent, or nothing has arrived. */
     FABTRACE_WAIT_FOR_WIRE = 4, /* The fabric, to finish what is under way. */
+    FABTRACE_WAIT_FOR_CONNECT = 5, /* The peer, to make a connection: to dial a listener, or to answer a connect. */
 };
 
 /* Why a connection failed. */
@@ -305,7 +306,7 @@ struct fabtrace_eager_recv {
     uint64_t bytes; /* The size of the message. */
 };
 
-/* The receiver began to advertise a buffer. It skips this where it expects an eager message. */
+/* The receiver began to send a buffer's control message, unless it expects an eager message. */
 struct fabtrace_ctrl_write_start {
     uint64_t conn; /* The connection, by an id that both ends share. */
     uint64_t msg; /* The message: its tag times 2^40, plus how many with that tag came before it. */
@@ -389,12 +390,12 @@ struct fabtrace_wait_start {
     uint64_t reason; /* enum fabtrace_wait_for. `control` or `back_pressure`. */
 };
 
-/* A send stopped waiting. */
+/* A send stopped waiting, or a connect or accept that had stalled has succeeded. */
 struct fabtrace_wait_complete {
     uint64_t conn; /* The connection, by an id that both ends share. */
     uint64_t msg; /* The message: its tag times 2^40, plus how many with that tag came before it. */
     uint64_t op; /* The collective or P2p operation, as in `op_start`; 0 if not known. */
-    uint64_t reason; /* enum fabtrace_wait_for. As in `wait_start`. */
+    uint64_t reason; /* enum fabtrace_wait_for. As in `wait_start`; or `connect`, with the `conn` and `msg` of its `stall`. */
 };
 
 /* The host had requests open, and has just polled after more than a millisecond away. */
@@ -403,19 +404,23 @@ struct fabtrace_poll_gap {
     uint64_t duration_ns; /* How long it was away. */
 };
 
-/* A connection's oldest request has been open for too long. Each stall is reported once. */
+/* A connect, an accept or a connection's oldest request has waited too long. Each is reported once. */
 struct fabtrace_stall {
-    uint64_t conn; /* The connection, by an id that both ends share. */
-    uint64_t msg; /* The message: its tag times 2^40, plus how many with that tag came before it. */
+    uint64_t conn; /* The connection, which has no `conn_open` yet in a connect; 0 in an accept that no peer has reached. */
+    uint64_t msg; /* The message; in an accept, a number for its listener; 0 in a connect. */
     uint64_t op; /* The collective or P2p operation, as in `op_start`; 0 if not known. */
-    uint64_t direction; /* enum fabtrace_direction. Whether it is a send or a receive. */
+    uint64_t direction; /* enum fabtrace_direction. Whether it is a send or a connect, or a receive or an accept. */
     uint64_t dev; /* The device, as NCCL numbers it. */
     uint64_t rail; /* The rail of its first unfinished segment, or else that of its control traffic. */
     uint64_t reason; /* enum fabtrace_wait_for. What it waits for. */
     uint64_t age_ns; /* How long it has been open. */
+    uint64_t peer_process; /* The peer's `process` id; 0 if the peer is not known. */
+    uint64_t peer_pid; /* The peer's process id; 0 if not known. */
+    int64_t peer_rank; /* The rank that the launcher gave the peer; -1 if none or not known. */
+    char peer_host[72]; /* The peer's host name; empty if not known. */
 };
 
-/* A connection failed, for good. */
+/* A connection failed, for good. A connect that fails has had no `conn_open`. */
 struct fabtrace_error {
     uint64_t conn; /* The connection, by an id that both ends share. */
     uint64_t direction; /* enum fabtrace_direction. Whether this end sends or receives. */
@@ -423,6 +428,10 @@ struct fabtrace_error {
     uint64_t rail; /* The rail at fault, or else that of its control traffic. */
     uint64_t fault; /* enum fabtrace_fault. Why. */
     char message[240]; /* The line that was logged. */
+    uint64_t peer_process; /* The peer's `process` id; 0 if the peer is not known. */
+    uint64_t peer_pid; /* The peer's process id; 0 if not known. */
+    int64_t peer_rank; /* The rank that the launcher gave the peer; -1 if none or not known. */
+    char peer_host[72]; /* The peer's host name; empty if not known. */
 };
 
 /* This sink missed events, because its queue was full. */

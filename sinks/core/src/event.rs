@@ -227,30 +227,34 @@ crate::declare::events! {
         op: u64 = about!(op),
         reason: WaitFor = "`control` or `back_pressure`.",
     }
-    /// A send stopped waiting.
+    /// A send stopped waiting, or a connect or accept that had stalled has succeeded.
     22 wait_complete WaitComplete {
         conn: u64 = about!(conn),
         msg: u64 = about!(msg),
         op: u64 = about!(op),
-        reason: WaitFor = "As in `wait_start`.",
+        reason: WaitFor = "As in `wait_start`; or `connect`, with the `conn` and `msg` of its `stall`.",
     }
     /// The host had requests open, and has just polled after more than a millisecond away.
     23 poll_gap PollGap {
         dev: u32 = about!(dev),
         duration_ns: u64 = "How long it was away.",
     }
-    /// A connection's oldest request has been open for too long. Each stall is reported once.
+    /// A connect, an accept or a connection's oldest request has waited too long. Each is reported once.
     24 stall Stall {
-        conn: u64 = about!(conn),
-        msg: u64 = about!(msg),
+        conn: u64 = "The connection, which has no `conn_open` yet in a connect; 0 in an accept that no peer has reached.",
+        msg: u64 = "The message; in an accept, a number for its listener; 0 in a connect.",
         op: u64 = about!(op),
-        direction: Direction = "Whether it is a send or a receive.",
+        direction: Direction = "Whether it is a send or a connect, or a receive or an accept.",
         dev: u32 = about!(dev),
         rail: u8 = "The rail of its first unfinished segment, or else that of its control traffic.",
         reason: WaitFor = "What it waits for.",
         age_ns: u64 = "How long it has been open.",
+        peer_process: u64 = "The peer's `process` id; 0 if the peer is not known.",
+        peer_pid: u32 = "The peer's process id; 0 if not known.",
+        peer_rank: i32 = "The rank that the launcher gave the peer; -1 if none or not known.",
+        peer_host: Text<72> = "The peer's host name; empty if not known.",
     }
-    /// A connection failed, for good.
+    /// A connection failed, for good. A connect that fails has had no `conn_open`.
     25 error Error {
         conn: u64 = about!(conn),
         direction: Direction = "Whether this end sends or receives.",
@@ -258,6 +262,10 @@ crate::declare::events! {
         rail: u8 = "The rail at fault, or else that of its control traffic.",
         fault: Fault = "Why.",
         message: Text<240> = "The line that was logged.",
+        peer_process: u64 = "The peer's `process` id; 0 if the peer is not known.",
+        peer_pid: u32 = "The peer's process id; 0 if not known.",
+        peer_rank: i32 = "The rank that the launcher gave the peer; -1 if none or not known.",
+        peer_host: Text<72> = "The peer's host name; empty if not known.",
     }
     /// This sink missed events, because its queue was full.
     26 dropped Dropped {

@@ -29,7 +29,7 @@ crate::declare::choices! {
         Unfinished = "unfinished",
     }
 
-    /// What a request waits for.
+    /// What a request, a connect or an accept waits for.
     WaitFor {
         /// The peer's control message: it has not posted the receive.
         Control = "control",
@@ -39,6 +39,8 @@ crate::declare::choices! {
         Data = "data",
         /// The fabric, to finish what is under way.
         Wire = "wire",
+        /// The peer, to make a connection: to dial a listener, or to answer a connect.
+        Connect = "connect",
     }
 
     /// Why a connection failed.

@@ -75,7 +75,7 @@ fn a_text_line_has_the_time_of_its_event_and_every_field() {
     assert_eq!(
         log.stop("log"),
         r#"2023-11-14T22:13:20.000000042Z DEBUG send_complete: source=1 conn=7 msg=3 op=0 bytes=4096 path="eager" outcome="ok"
-2023-11-14T22:13:20.000000042Z ERROR error: source=1 conn=0 direction="unknown" dev=0 rail=0 fault="unknown" message="two\nlines \u{1b}[31m"
+2023-11-14T22:13:20.000000042Z ERROR error: source=1 conn=0 direction="unknown" dev=0 rail=0 fault="unknown" message="two\nlines \u{1b}[31m" peer_process=0 peer_pid=0 peer_rank=0 peer_host=""
 2023-11-14T22:14:21.999999999Z  INFO comm_close: source=1 comm=5 rank=-1
 "#
     );

@@ -9,6 +9,8 @@ use fabtrace_dispatch::{Context, clock};
 use fabtrace_records::{Depth, EXTENSION, LiveFile, Liveness, Reason, Recording, leftovers};
 use fabtrace_rundir::RunDir;
 
+use crate::tap::StalledSetUps;
+
 /// The pause after a copy doubles from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(30));
 /// How often to look for the end of a pause or a stall.
@@ -31,6 +33,7 @@ pub(super) struct Copier {
     stalls: u64,
     /// Whether the latest copy shows a stall that may yet end well.
     stalled: bool,
+    set_ups: StalledSetUps,
     /// The reasons for which a copy was logged.
     logged: Vec<Reason>,
     warned: bool,
@@ -39,7 +42,12 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    pub(super) fn new(context: &Context, run_dir: RunDir, file: LiveFile) -> Self {
+    pub(super) fn new(
+        context: &Context,
+        run_dir: RunDir,
+        file: LiveFile,
+        set_ups: StalledSetUps,
+    ) -> Self {
         let dir = &context.settings.dir;
         Self {
             file,
@@ -50,6 +58,7 @@ impl Copier {
             errors: 0,
             stalls: 0,
             stalled: false,
+            set_ups,
             logged: Vec::new(),
             warned: false,
             pause: PAUSES.0,
@@ -96,8 +105,10 @@ impl Copier {
     }
 
     fn has_recovered(&self) -> bool {
-        self.read(Reason::Recovered, Depth::Tables)
-            .is_ok_and(|now| !now.has_failed() && !now.requests.iter().any(|open| open.stalled))
+        !self.set_ups.any()
+            && self
+                .read(Reason::Recovered, Depth::Tables)
+                .is_ok_and(|now| !now.has_failed() && !now.requests.iter().any(|open| open.stalled))
     }
 
     /// The run folder comes first, as `FABTRACE_DIR` may be slow.

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod copier;
+mod tap;
 
 use std::sync::{Arc, mpsc};
 use std::thread::Thread;
@@ -16,12 +17,14 @@ use fabtrace_dispatch::{Context, Output, StartError, Tap, clock};
 use fabtrace_guest::spawn;
 use fabtrace_records::{HEARTBEAT, LiveFile, Store, Writer, leftovers};
 use fabtrace_rundir::RunDir;
-use fabtrace_sink::{Event, Interest};
+use fabtrace_sink::Interest;
 
 use self::copier::{Command, Copier};
+use self::tap::{RecorderTap, StalledSetUps};
 
 struct Recorder {
     store: Arc<Store>,
+    set_ups: StalledSetUps,
     commands: mpsc::Sender<Command>,
     copier: Thread,
 }
@@ -44,7 +47,8 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     spawn("fabtrace-beat", beat).map_err(StartError::no_thread)?;
 
     let (commands, inbox) = mpsc::channel();
-    let copier = Copier::new(context, dir, file);
+    let set_ups = StalledSetUps::default();
+    let copier = Copier::new(context, dir, file, set_ups.clone());
     let copy = move || {
         copier.run(&inbox);
         drop(beating);
@@ -54,6 +58,7 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     store.wake_on_trouble(copier.clone());
     Ok(Arc::new(Recorder {
         store,
+        set_ups,
         commands,
         copier,
     }))
@@ -91,7 +96,8 @@ impl Output for Recorder {
     }
 
     fn tap(&self, source: u32) -> Box<dyn Tap> {
-        Box::new(RecorderTap(Writer::new(&self.store, source)))
+        let writer = Writer::new(&self.store, source);
+        Box::new(RecorderTap::new(writer, self.set_ups.clone()))
     }
 
     fn flush(&self, deadline: Instant) {
@@ -107,13 +113,5 @@ impl Output for Recorder {
 
     fn dropped(&self) -> u64 {
         self.store.dropped()
-    }
-}
-
-struct RecorderTap(Writer);
-
-impl Tap for RecorderTap {
-    fn event(&mut self, time_ns: u64, event: &Event) {
-        self.0.event(time_ns, event);
     }
 }

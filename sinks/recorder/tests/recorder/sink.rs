@@ -8,6 +8,7 @@ use std::{fs, thread};
 use fabtrace_records::{Liveness, Reason, Recording};
 use fabtrace_sink::Event;
 use fabtrace_sink::event::Direction::Send;
+use fabtrace_sink::event::WaitFor;
 use fabtrace_testkit::{Warnings, soon};
 use support::wait_for;
 
@@ -126,6 +127,23 @@ fn a_stall_is_copied_and_so_is_its_good_end() {
     assert!(!process.copy("recovered").is_troubled());
     let logged = warnings.only(&format!("{}-stall.ftrec", process.context.file_stem()));
     assert!(logged.contains("fabtrace diagnose"), "{logged}");
+}
+
+#[test]
+fn a_stalled_accept_has_recovered_only_once_it_has_its_connection() {
+    let (process, reason) = (Process::recording(), WaitFor::Connect);
+    let stall = |msg| event!(Stall { msg, reason });
+    let end = |msg| event!(WaitComplete { msg, reason });
+    let mut source = process.emit([stall(1), stall(2)]);
+    assert_eq!(process.copy("stall").stalls[0].event.reason, reason);
+
+    // Neither another listener's peer nor a stall from before the recorder's time ends it.
+    emit(&mut source, [open(7, Send), end(1), end(3)]);
+    (0..2).for_each(|_| process.context.hub.flush(soon()));
+    assert_eq!(process.files("out").len(), 1);
+
+    emit(&mut source, [end(2)]);
+    assert_eq!(process.copy("recovered").moment.stalls, 2);
 }
 
 #[test]

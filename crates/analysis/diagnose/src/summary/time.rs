@@ -49,7 +49,7 @@ impl Activity {
         match waiting {
             WaitFor::BackPressure => Self::BackPressure,
             WaitFor::Wire => Self::Wire,
-            WaitFor::Control | WaitFor::Data | WaitFor::Unknown => Self::Peer,
+            WaitFor::Control | WaitFor::Data | WaitFor::Connect | WaitFor::Unknown => Self::Peer,
         }
     }
 }

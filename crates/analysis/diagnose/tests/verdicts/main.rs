@@ -49,6 +49,7 @@ impl Scene {
             rail: 1,
             fault,
             message,
+            ..Error::default()
         });
         for request in open.iter().filter(|request| request.conn == conn) {
             let (msg, op, outcome) = (request.msg, request.op, Outcome::Failed);

@@ -225,6 +225,10 @@ impl Engine {
             rail,
             fault,
             message: text(),
+            peer_process: link.identity.process,
+            peer_pid: link.identity.pid,
+            peer_rank: link.identity.rank,
+            peer_host: link.identity.host,
         });
         conn.failure = Some(Arc::new(Failure { fault, message }));
 

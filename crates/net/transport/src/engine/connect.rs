@@ -1,11 +1,10 @@
 //! Listening, connecting and accepting.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use fabtrace_sink::event::{ConnOpen, Direction, Fault};
 
-use super::Engine;
+use super::{Engine, SetUp};
 use crate::conn::Conn;
 use crate::error::Cause;
 use crate::link::Waiter;
@@ -15,9 +14,13 @@ use crate::{Error, Key, MAX_CONNECTIONS};
 /// Connection ids fit a double, so that they pass through JSON whole.
 const ID_MASK: u64 = (1 << f64::MANTISSA_DIGITS) - 1;
 
-/// Connections that have not been accepted yet.
 #[derive(Debug, Default)]
-pub(super) struct Listener(VecDeque<Key>);
+pub(super) struct Listener {
+    /// Connections that have not been accepted yet.
+    pub(super) arrived: VecDeque<Key>,
+    /// From an `accept` that gives nothing until one that gives a connection.
+    pub(super) accepting: Option<SetUp>,
+}
 
 impl Engine {
     /// Starts to listen. Any number of peers may connect with the handle.
@@ -40,11 +43,11 @@ impl Engine {
 
     /// Stops listening, and closes the connections that were not accepted.
     pub fn close_listener(&mut self, listener: Key) -> Result<(), Error> {
-        let Listener(ready) = self
+        let Listener { arrived, .. } = self
             .listeners
             .remove(listener)
             .ok_or_else(|| Error::stale("listener"))?;
-        ready.into_iter().try_for_each(|conn| self.close(conn))
+        arrived.into_iter().try_for_each(|conn| self.close(conn))
     }
 
     /// The receiving end of a connection, if a peer has made one.
@@ -53,18 +56,29 @@ impl Engine {
             .listeners
             .get(listener)
             .ok_or_else(|| Error::stale("listener"))?;
-        if found.0.is_empty() {
+        if found.arrived.is_empty() {
             self.check_in_service("accept")?;
         }
-        if !found.0.front().is_some_and(|&key| self.is_acceptable(key)) {
+        if !found
+            .arrived
+            .front()
+            .is_some_and(|&key| self.is_acceptable(key))
+        {
             self.poll_lines();
             self.poll();
         }
         let ready = self.listeners[listener]
-            .0
+            .arrived
             .front()
             .is_some_and(|&key| self.is_acceptable(key));
-        Ok(self.listeners[listener].0.pop_front_if(|_| ready))
+        let Listener { arrived, accepting } = &mut self.listeners[listener];
+        let accepted = arrived.pop_front_if(|_| ready);
+        if accepted.is_none() {
+            accepting.get_or_insert(SetUp::Since(self.now));
+        } else if let Some(set_up) = accepting.take() {
+            self.report_success(set_up);
+        }
+        Ok(accepted)
     }
 
     /// The caller may go quiet once it has a connection, so the answer to the peer must have left.
@@ -93,11 +107,14 @@ impl Engine {
         if conn.remote.is_none() && conn.failure.is_none() {
             return Ok(None);
         }
-        self.dialling.remove(&name);
-        match conn.check() {
-            Ok(()) => Ok(Some(key)),
-            Err(error) => self.close(key).and(Err(error)),
+        let dialled = self.dialling.remove(&name);
+        if let Err(error) = conn.check() {
+            return self.close(key).and(Err(error));
         }
+        if let Some((_, set_up)) = dialled {
+            self.report_success(set_up);
+        }
+        Ok(Some(key))
     }
 
     /// Whether a connect with this handle is pending here.
@@ -116,8 +133,10 @@ impl Engine {
         self.next_id = self.next_id.wrapping_add(1);
         let id = self.next_id & ID_MASK;
         let key = self.new_conn(id, Direction::Send, link);
-        self.dialling
-            .insert((handle.engine, handle.listener), (key, self.now));
+        self.dialling.insert(
+            (handle.engine, handle.listener),
+            (key, SetUp::Since(self.now)),
+        );
         self.queue(
             link,
             Frame::Open(Open {
@@ -146,7 +165,7 @@ impl Engine {
         let mut waiter = None;
         if self.listeners.get(listener).is_some() && self.conns.len() < MAX_CONNECTIONS {
             let key = self.new_conn(open.id, Direction::Recv, link);
-            self.listeners[listener].0.push_back(key);
+            self.listeners[listener].arrived.push_back(key);
             self.establish(key, open.sender);
             (answer.receiver, answer.accepted) = (key.bits(), 1);
             waiter = Some(Waiter::Answer { conn: key });
@@ -185,17 +204,5 @@ impl Engine {
             peer_host: link.identity.host,
         };
         self.events.retain(key.bits(), event);
-    }
-
-    /// Logs each connect that has been pending for too long, once.
-    pub(super) fn report_slow_connects(&mut self) {
-        for (key, since) in self.dialling.values_mut() {
-            let (age, conn) = (self.now.saturating_sub(*since), &self.conns[*key]);
-            if age >= self.config.stall_after && conn.remote.is_none() && conn.failure.is_none() {
-                let peer = self.links[conn.link].identity;
-                tracing::warn!("stall: a connect to {peer} has had no answer for {age:.1?}");
-                *since = Duration::MAX;
-            }
-        }
     }
 }

@@ -24,6 +24,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::connect::Listener;
 use self::links::LineState;
 use self::memory::Registration;
+use self::stall::SetUp;
 use crate::conn::Conn;
 use crate::link::{Link, Port, Waiter};
 use crate::pool::Pool;
@@ -154,7 +155,7 @@ pub struct Engine {
     lines: FxHashMap<Line, LineState>,
     listeners: Slab<Listener>,
     /// Connections that `connect` has not returned yet, by their handle's engine and listener.
-    dialling: FxHashMap<(u64, u64), (Key, Duration)>,
+    dialling: FxHashMap<(u64, u64), (Key, SetUp)>,
     conns: Slab<Conn>,
     registrations: Slab<Registration>,
     regions: Regions,

@@ -1,8 +1,8 @@
-//! Reports requests that have been open for too long. A stall fails nothing.
+//! Reports requests, connects and accepts that have waited for too long. A stall fails nothing.
 
 use std::time::Duration;
 
-use fabtrace_sink::event::{Direction, Stall, WaitFor};
+use fabtrace_sink::event::{Direction, Stall, WaitComplete, WaitFor};
 use rustc_hash::FxHashMap;
 
 use super::Engine;
@@ -10,6 +10,29 @@ use crate::Key;
 use crate::transfer::Transfer;
 
 const SEARCH_EVERY: Duration = Duration::from_millis(100);
+
+/// A connect or an accept that has no connection yet.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum SetUp {
+    Since(Duration),
+    /// Its stall was reported with these fields.
+    Stalled {
+        conn: u64,
+        msg: u64,
+    },
+}
+
+impl SetUp {
+    /// Its age in nanoseconds, the first time that it is found to have reached `limit`.
+    fn stall(&mut self, now: Duration, limit: Duration, (conn, msg): (u64, u64)) -> Option<u64> {
+        let Self::Since(since) = *self else {
+            return None;
+        };
+        let age = now.checked_sub(since).filter(|&age| age >= limit)?;
+        *self = Self::Stalled { conn, msg };
+        Some(age.as_nanos() as u64)
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Stalled {
@@ -24,8 +47,12 @@ impl Engine {
             return;
         }
         self.searched = self.now;
-        self.report_slow_connects();
+        self.report_stalled_connects();
+        self.report_stalled_accepts();
+        self.report_stalled_requests();
+    }
 
+    fn report_stalled_requests(&mut self) {
         let sends = self.sends.iter().map(|(_, send)| Stalled {
             transfer: send.transfer,
             reason: send.wait.unwrap_or(WaitFor::Wire),
@@ -66,51 +93,133 @@ impl Engine {
             .collect();
         new.sort_by_key(|stalled| (stalled.transfer.born, stalled.transfer.conn));
         for (index, stalled) in new.iter().enumerate() {
-            self.report_stall(stalled, index == 0);
+            let stall = self.stalled_request(stalled);
+            self.report_stall(stall, Some(stalled.transfer.conn), index == 0);
+        }
+    }
+
+    fn stalled_request(&self, stalled: &Stalled) -> Stall {
+        let (_, msg, op) = stalled.transfer.names();
+        let of_conn = self.stall_of(stalled.transfer.conn);
+        Stall {
+            msg,
+            op,
+            rail: stalled.rail.unwrap_or(of_conn.rail),
+            reason: stalled.reason,
+            age_ns: (self.now - stalled.transfer.born).as_nanos() as u64,
+            ..of_conn
+        }
+    }
+
+    fn report_stalled_connects(&mut self) {
+        let (now, limit) = (self.now, self.config.stall_after);
+        let mut new = Vec::new();
+        for (key, set_up) in self.dialling.values_mut() {
+            let conn = &self.conns[*key];
+            if conn.remote.is_none() && conn.failure.is_none() {
+                new.extend(
+                    set_up
+                        .stall(now, limit, (conn.id, 0))
+                        .map(|age| (*key, age)),
+                );
+            }
+        }
+        for (index, (key, age_ns)) in new.into_iter().enumerate() {
+            let stall = Stall {
+                reason: WaitFor::Connect,
+                age_ns,
+                ..self.stall_of(key)
+            };
+            self.report_stall(stall, Some(key), index == 0);
+        }
+    }
+
+    fn report_stalled_accepts(&mut self) {
+        let (now, limit) = (self.now, self.config.stall_after);
+        let mut log = true;
+        for key in self
+            .listeners
+            .select(|listener| listener.accepting.is_some())
+        {
+            // A peer is known once it has asked for a connection, though our answer has not left.
+            let conn = self.listeners[key].arrived.front().copied();
+            let unknown = Stall {
+                direction: Direction::Recv,
+                dev: self.dev(),
+                peer_rank: -1,
+                ..Stall::default()
+            };
+            let of_conn = conn.map_or(unknown, |conn| self.stall_of(conn));
+            let (msg, accepting) = (key.bits(), self.listeners[key].accepting.as_mut());
+            if let Some(age_ns) = accepting.and_then(|a| a.stall(now, limit, (of_conn.conn, msg))) {
+                let stall = Stall {
+                    msg,
+                    reason: WaitFor::Connect,
+                    age_ns,
+                    ..of_conn
+                };
+                self.report_stall(stall, conn, std::mem::take(&mut log));
+            }
+        }
+    }
+
+    /// Ends the stall, if there was one, of a connect or accept that has its connection.
+    pub(super) fn report_success(&mut self, set_up: SetUp) {
+        if let SetUp::Stalled { conn, msg } = set_up {
+            self.events.advance();
+            self.events.emit(|| WaitComplete {
+                conn,
+                msg,
+                op: 0,
+                reason: WaitFor::Connect,
+            });
+        }
+    }
+
+    /// What every stall of a connection says.
+    fn stall_of(&self, key: Key) -> Stall {
+        let conn = &self.conns[key];
+        let link = &self.links[conn.link];
+        Stall {
+            conn: conn.id,
+            direction: conn.direction,
+            dev: self.dev(),
+            rail: link.home_rail(),
+            peer_process: link.identity.process,
+            peer_pid: link.identity.pid,
+            peer_rank: link.identity.rank,
+            peer_host: link.identity.host,
+            ..Stall::default()
         }
     }
 
     /// Emits a stall. A stuck peer stalls many connections at once, so one line stands for them.
-    fn report_stall(
-        &mut self,
-        &Stalled {
-            transfer,
-            reason,
-            rail,
-            ..
-        }: &Stalled,
-        log: bool,
-    ) {
-        let owner = &self.conns[transfer.conn];
-        let (link, direction, dev) = (&self.links[owner.link], owner.direction, self.dev());
-        let (rail, age) = (rail.unwrap_or(link.home_rail()), self.now - transfer.born);
-        let (conn, msg, op) = transfer.names();
-        self.events.emit(|| Stall {
-            conn,
-            msg,
-            op,
-            direction,
-            dev,
-            rail,
-            reason,
-            age_ns: age.as_nanos() as u64,
-        });
-        if log {
-            let what = if direction == Direction::Send {
-                "send to"
-            } else {
-                "receive from"
-            };
-            let awaited = match reason {
-                WaitFor::Control => "the peer to post its receive",
-                WaitFor::Data => "the peer to send",
-                WaitFor::BackPressure => "room in the fabric's queue",
-                WaitFor::Wire | WaitFor::Unknown => "the fabric to deliver it",
-            };
-            tracing::warn!(
-                "stall: a {what} {} on rail {rail} has waited {age:.1?} for {awaited}",
-                link.identity
-            );
+    fn report_stall(&mut self, stall: Stall, conn: Option<Key>, log: bool) {
+        self.events.emit(|| stall);
+        if !log {
+            return;
         }
+        let (dev, rail, age) = (stall.dev, stall.rail, Duration::from_nanos(stall.age_ns));
+        let Some(conn) = conn else {
+            tracing::warn!(
+                "stall: an accept on device {dev} has waited {age:.1?} for a peer to connect"
+            );
+            return;
+        };
+        let peer = self.links[self.conns[conn].link].identity;
+        let what = match (stall.reason, stall.direction) {
+            (WaitFor::Connect, Direction::Send) => "a connect to",
+            (WaitFor::Connect, _) => "an accept from",
+            (_, Direction::Send) => "a send to",
+            (_, _) => "a receive from",
+        };
+        let awaited = match stall.reason {
+            WaitFor::Connect => "the peer to answer",
+            WaitFor::Control => "the peer to post its receive",
+            WaitFor::Data => "the peer to send",
+            WaitFor::BackPressure => "room in the fabric's queue",
+            WaitFor::Wire | WaitFor::Unknown => "the fabric to deliver it",
+        };
+        tracing::warn!("stall: {what} {peer} on rail {rail} has waited {age:.1?} for {awaited}");
     }
 }

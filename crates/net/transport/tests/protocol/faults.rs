@@ -192,6 +192,11 @@ fn a_stopped_peer_is_one_stall_and_no_failure() {
         assert!(stalls.iter().all(
             |stall| stall.age_ns >= STALL.as_nanos() as u64 && stall.reason != WaitFor::Unknown
         ));
+        assert!(
+            stalls
+                .iter()
+                .all(|stall| stall.peer_process == 1000 + stopped as u64)
+        );
         rig.nodes[stopped].running = true;
         run(rig, &mut stream).unwrap();
         rig.finish();

@@ -9,6 +9,7 @@ mod gpu;
 mod hostile;
 mod leaving;
 mod rig;
+mod set_up;
 mod sharing;
 mod story;
 mod traffic;

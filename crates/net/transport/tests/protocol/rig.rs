@@ -103,7 +103,7 @@ impl Rig {
         let name = format!("host{index}");
         let config = Config {
             identity: Identity {
-                process: index as u64,
+                process: 1000 + index as u64,
                 pid: 100 + index as u32,
                 rank: -1,
                 dev: 7,

@@ -3,10 +3,11 @@
 use std::collections::HashSet;
 
 use fabtrace_sink::Event;
+use fabtrace_sink::event::WaitFor;
 
 /// Each thing that starts ends once, and a message's parts lie within it.
 pub(crate) fn check(events: &[Event]) {
-    let mut open = HashSet::new();
+    let (mut open, mut stalled) = (HashSet::new(), HashSet::new());
     for event in events {
         let (name, starts, parent) = match *event {
             Event::ConnOpen(e) => ((e.direction.name(), e.conn, 0, 9), true, None),
@@ -22,6 +23,15 @@ pub(crate) fn check(events: &[Event]) {
             Event::WriteSegmentStart(e) => (("segment", e.conn, e.msg, e.rail), true, Some("send")),
             Event::WriteSegmentComplete(e) => {
                 (("segment", e.conn, e.msg, e.rail), false, Some("send"))
+            }
+            // A connect or accept that never succeeds has no such end.
+            Event::Stall(e) if e.reason == WaitFor::Connect => {
+                assert!(stalled.insert((e.conn, e.msg)), "twice: {event:?}");
+                continue;
+            }
+            Event::WaitComplete(e) if e.reason == WaitFor::Connect => {
+                assert!(stalled.remove(&(e.conn, e.msg)), "out of place: {event:?}");
+                continue;
             }
             Event::WaitStart(e) => (("wait", e.conn, e.msg, 0), true, Some("send")),
             Event::WaitComplete(e) => (("wait", e.conn, e.msg, 0), false, Some("send")),
