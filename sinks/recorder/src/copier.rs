@@ -10,6 +10,7 @@ use fabtrace_records::{Depth, EXTENSION, LiveFile, Liveness, Reason, Recording, 
 use fabtrace_rundir::RunDir;
 
 use crate::cores::CoreWaits;
+use crate::tap::StalledSetUps;
 
 /// The pause after a copy doubles from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(30));
@@ -36,6 +37,7 @@ pub(super) struct Copier {
     stalls: u64,
     /// Whether the latest copy shows a stall that may yet end well.
     stalled: bool,
+    set_ups: StalledSetUps,
     /// The reasons for which a copy was logged.
     logged: Vec<Reason>,
     warned: bool,
@@ -44,7 +46,12 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    pub(super) fn new(context: &Context, run_dir: RunDir, file: LiveFile) -> Self {
+    pub(super) fn new(
+        context: &Context,
+        run_dir: RunDir,
+        file: LiveFile,
+        set_ups: StalledSetUps,
+    ) -> Self {
         let dir = &context.settings.dir;
         Self {
             file,
@@ -55,6 +62,7 @@ impl Copier {
             errors: 0,
             stalls: 0,
             stalled: false,
+            set_ups,
             logged: Vec::new(),
             warned: false,
             pause: PAUSES.0,
@@ -106,8 +114,10 @@ impl Copier {
     }
 
     fn has_recovered(&self) -> bool {
-        self.read(Reason::Recovered, Depth::Tables)
-            .is_ok_and(|now| !now.has_failed() && !now.requests.iter().any(|open| open.stalled))
+        !self.set_ups.any()
+            && self
+                .read(Reason::Recovered, Depth::Tables)
+                .is_ok_and(|now| !now.has_failed() && !now.requests.iter().any(|open| open.stalled))
     }
 
     /// The run folder comes first, as `FABTRACE_DIR` may be slow.

@@ -8,6 +8,7 @@
 
 mod copier;
 mod cores;
+mod tap;
 
 use std::sync::{Arc, mpsc};
 use std::thread::Thread;
@@ -17,12 +18,14 @@ use fabtrace_dispatch::{Context, Output, StartError, Tap, clock};
 use fabtrace_guest::spawn;
 use fabtrace_records::{HEARTBEAT, LiveFile, Store, Writer, leftovers};
 use fabtrace_rundir::RunDir;
-use fabtrace_sink::{Event, Interest};
+use fabtrace_sink::Interest;
 
 use self::copier::{Command, Copier};
+use self::tap::{RecorderTap, StalledSetUps};
 
 struct Recorder {
     store: Arc<Store>,
+    set_ups: StalledSetUps,
     commands: mpsc::Sender<Command>,
     copier: Thread,
 }
@@ -45,7 +48,8 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     spawn("fabtrace-beat", beat).map_err(StartError::no_thread)?;
 
     let (commands, inbox) = mpsc::channel();
-    let copier = Copier::new(context, dir, file);
+    let set_ups = StalledSetUps::default();
+    let copier = Copier::new(context, dir, file, set_ups.clone());
     let copy = move || {
         copier.run(&inbox);
         drop(beating);
@@ -55,6 +59,7 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     store.wake_on_trouble(copier.clone());
     Ok(Arc::new(Recorder {
         store,
+        set_ups,
         commands,
         copier,
     }))
@@ -92,7 +97,8 @@ impl Output for Recorder {
     }
 
     fn tap(&self, source: u32) -> Box<dyn Tap> {
-        Box::new(RecorderTap(Writer::new(&self.store, source)))
+        let writer = Writer::new(&self.store, source);
+        Box::new(RecorderTap::new(writer, self.set_ups.clone()))
     }
 
     fn flush(&self, deadline: Instant) {
@@ -108,13 +114,5 @@ impl Output for Recorder {
 
     fn dropped(&self) -> u64 {
         self.store.dropped()
-    }
-}
-
-struct RecorderTap(Writer);
-
-impl Tap for RecorderTap {
-    fn event(&mut self, time_ns: u64, event: &Event) {
-        self.0.event(time_ns, event);
     }
 }

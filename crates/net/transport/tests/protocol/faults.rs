@@ -192,6 +192,11 @@ fn a_stopped_peer_is_one_stall_and_no_failure() {
         assert!(stalls.iter().all(
             |stall| stall.age_ns >= STALL.as_nanos() as u64 && stall.reason != WaitFor::Unknown
         ));
+        assert!(
+            stalls
+                .iter()
+                .all(|stall| stall.peer_process == 1000 + stopped as u64)
+        );
         rig.nodes[stopped].running = true;
         run(rig, &mut stream).unwrap();
         rig.finish();
@@ -210,7 +215,7 @@ fn a_dead_rail_is_named_at_both_ends_and_a_blip_is_survived() {
         rig.world.cut_rail(host, rail, false);
         run(rig, &mut stream).unwrap();
 
-        // A large message first, so that the receiver is not hushed.
+        // A large message first, so that the receiver holds no control message back.
         rig.exchange(ends, 9000);
         rig.world.cut_rail(host, rail, true);
         let cut = rig.now;
