@@ -30,7 +30,10 @@ fn all_24_channels_have_both_clocks_in_host_time() {
         // The proxy sees each channel late, and some end before others are seen to start.
         for channel in 0..24 {
             let kernel = comm.kernel(op, channel, start_ns + u64::from(channel));
-            proxy_op.take().into_iter().for_each(|child| host.stop(child));
+            proxy_op
+                .take()
+                .into_iter()
+                .for_each(|child| host.stop(child));
             comm.end_kernel(kernel, gpu_now());
         }
         comm.coll(all_reduce(1));

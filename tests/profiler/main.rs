@@ -19,7 +19,10 @@ const VERSIONS: [u32; 3] = [4, 5, 6];
 /// Every event: each proxy operation and step has a span.
 const DETAILED: (&str, &str) = ("FABTRACE_LOG_FILTER", "trace");
 /// What the default sinks want: steps are only summed.
-const BARE: (&str, &str) = ("FABTRACE_LOG_FILTER", "comm,op_,proxy_op_steps,send_start,kernel_channel");
+const BARE: (&str, &str) = (
+    "FABTRACE_LOG_FILTER",
+    "comm,op_,proxy_op_steps,send_start,kernel_channel",
+);
 const KERNELS: (&str, &str) = ("FABTRACE_KERNEL_EVENTS", "on");
 
 type Settings<'a> = &'a [(&'a str, &'a str)];

@@ -266,7 +266,11 @@ fn nccl_is_asked_only_for_what_the_sinks_need() {
     let cases = [
         (("FABTRACE_SINKS", "none"), "auto", 0),
         (("FABTRACE_LOG_FILTER", "send,recv"), "auto", 0),
-        (("FABTRACE_SINKS", "none"), "on", OPS & !kind::PROXY_STEP | kind::KERNEL_CH),
+        (
+            ("FABTRACE_SINKS", "none"),
+            "on",
+            OPS & !kind::PROXY_STEP | kind::KERNEL_CH,
+        ),
         (("FABTRACE_LOG_FILTER", "op_"), "off", OPS),
         (BARE, "off", OPS | kind::NET_PLUGIN),
         (BARE, "auto", OPS | kind::NET_PLUGIN | kind::KERNEL_CH),

@@ -100,10 +100,15 @@ fn steps_are_summed_once_however_often_nccl_retries_and_a_stuck_one_is_reported(
             let mut sums = all!(log, ProxyOpSteps).into_iter();
             let e = sums.rfind(|e| e.direction == direction).unwrap();
             assert!(e.ready_ns > 0 && e.done_ns >= e.ready_ns && e.wire_ns > 0);
-            (e.channel, e.peer, e.steps, e.ready, e.done, e.bytes, e.outcome)
+            (
+                e.channel, e.peer, e.steps, e.ready, e.done, e.bytes, e.outcome,
+            )
         };
         assert_eq!(last(Direction::Send), (1, 2, 3, 3, 3, 3000, Outcome::Ok));
-        assert_eq!(last(Direction::Recv), (1, 2, 3, 2, 1, 700, Outcome::Unfinished));
+        assert_eq!(
+            last(Direction::Recv),
+            (1, 2, 3, 2, 1, 700, Outcome::Unfinished)
+        );
     });
 }
 

@@ -21,7 +21,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 pub use load::Error;
-pub use report::{Culprit, Finding, Kind, Report, Verdict};
+pub use report::{Culprit, FarEnd, Finding, Kind, Report, Verdict};
 
 /// A duration, or a time since 1970. No damaged file can make it overflow, and it is exact to a
 /// quarter of a microsecond.

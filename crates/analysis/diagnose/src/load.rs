@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,6 +17,10 @@ use crate::{Options, words};
 
 /// Each reader holds one whole file at a time.
 const MAX_READERS: usize = 8;
+/// The latest operations of each process are kept one by one: this many of each,
+const OPS_EACH: RangeInclusive<usize> = 512..=8192;
+/// and where that allows, this many in all.
+const OPS_IN_ALL: usize = 1 << 20;
 /// How many unusable files are named.
 const NAMED: usize = 5;
 
@@ -115,13 +120,14 @@ fn read_all(files: &[PathBuf], collector: Collector, options: &Options) -> Colle
     let since = (options.since)
         .and_then(|since| since.duration_since(UNIX_EPOCH).ok())
         .map_or(0.0, |since| since.as_secs_f64());
+    let depth = (OPS_IN_ALL / files.len().max(1)).clamp(*OPS_EACH.start(), *OPS_EACH.end());
     let collector = Mutex::new(collector);
     let next = AtomicUsize::new(0);
     let read = || {
         loop {
             let index = next.fetch_add(1, Ordering::Relaxed);
             let Some(path) = files.get(index) else { break };
-            let summary = Recording::load(path).map(|recording| Process::new(&recording));
+            let summary = Recording::load(path).map(|recording| Process::new(&recording, depth));
             let mut collector = collector.lock().expect("no reader panics");
             match summary {
                 Ok(process) if process.alive < since => {}

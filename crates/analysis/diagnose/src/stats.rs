@@ -23,3 +23,9 @@ pub(crate) fn min(values: impl IntoIterator<Item = f64>) -> Option<f64> {
 pub(crate) fn least<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> f64) -> Option<T> {
     items.into_iter().min_by(|a, b| key(a).total_cmp(&key(b)))
 }
+
+/// The item, if there is just one.
+pub(crate) fn sole<T>(items: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut items = items.into_iter();
+    items.next().filter(|_| items.next().is_none())
+}

@@ -103,7 +103,7 @@ fn origins(job: &Job) -> Vec<Origin<'_>> {
             }
             continue;
         };
-        let peer = failure.peer.and_then(|id| job.who(id));
+        let peer = failure.peer.map(|peer| job.who(peer));
         let accused = match peer {
             Some(peer) if points_at_peer(failure.fault) || is_echo(&job[peer], failure) => peer,
             _ => who,
@@ -151,7 +151,22 @@ fn is_harmless(job: &Job, ended: &[Who]) -> bool {
         Liveness::Exited => true,
         _ => all_ended && !job.comms.is_empty(),
     };
-    level && ended.iter().all(finished) && ends.all(|end| end.unfinished.is_none())
+    // A connection that was never made had work to do.
+    let was_made = |p: &Process| {
+        p.failures
+            .iter()
+            .all(|f| p.ends.iter().any(|e| e.open.conn == f.conn))
+    };
+    let has_worked = job
+        .processes
+        .iter()
+        .flat_map(|p| &p.ends)
+        .any(|end| end.messages > 0);
+    level
+        && has_worked
+        && job.processes.iter().all(was_made)
+        && ended.iter().all(finished)
+        && ends.all(|end| end.unfinished.is_none())
 }
 
 /// Whether the rest of the job saw these end. If all are killed at once, some still go first.
@@ -203,7 +218,7 @@ fn death(job: &Job, ended: &[Who], first: &Origin<'_>) -> Finding {
 
 fn own_fault(job: &Job, who: Who, failure: &Failure) -> Finding {
     let name = job.name(who);
-    let peer = failure.peer.and_then(|id| job.who(id));
+    let peer = failure.peer.map(|peer| job.who(peer));
     let peer_name = peer.map_or_else(|| "a peer".to_owned(), |peer| job.name(peer));
     let rail = job.rail_name(who, failure.dev, failure.rail);
     let mut culprit = job.blame(&[who]);
@@ -234,15 +249,13 @@ fn own_fault(job: &Job, who: Who, failure: &Failure) -> Finding {
                 _ => (who, peer_name),
             };
             let verb = match fault {
-                Fault::RailDead => {
-                    culprit = job.blame(&[from]);
-                    "delivered nothing"
-                }
+                Fault::RailDead => "delivered nothing",
                 _ => "failed",
             };
-            culprit.rail = Some(failure.rail);
+            let at_fault = if fault == Fault::RailDead { from } else { who };
+            culprit = job.blame_rail(at_fault, failure.dev, Some(failure.rail));
             let summary = format!("{rail} {verb} from {} to {to}.", job.name(from));
-            (summary, super::rails::PATH_ADVICE)
+            (summary, super::links::PATH_ADVICE)
         }
     };
     Finding::new(Kind::Failed, summary, advice).blaming(culprit)
@@ -252,7 +265,7 @@ fn own_fault(job: &Job, who: Who, failure: &Failure) -> Finding {
 fn partition(job: &Job) -> Finding {
     let lost = job.recorded().flat_map(|(who, process)| {
         let timeouts = (process.failures.iter()).filter(|f| f.fault == Fault::PeerUnreachable);
-        timeouts.filter_map(move |failure| Some([who, job.who(failure.peer?)?]))
+        timeouts.filter_map(move |failure| Some([who, job.who(failure.peer?)]))
     });
     let hosts = lost.map(|mut pair| {
         pair.sort_by_key(|&who| &job[who].host);

@@ -1,43 +1,79 @@
 //! The checks, and which of their findings explain which.
 
+mod coverage;
 mod failure;
+mod first_end;
+mod habit;
 mod hang;
 mod lateness;
+mod links;
 mod mismatch;
-pub(crate) mod rails;
+
+pub(crate) use coverage::Check;
+pub(crate) use lateness::Survey;
+pub(crate) use links::Comparison;
 
 use crate::job::Job;
 use crate::{Finding, Kind};
 
-/// All findings, the most important first.
-pub(crate) fn run(job: &Job) -> Vec<Finding> {
-    let mut findings = stoppage(job);
-    findings.extend(rails::find(job));
-    findings.extend(lateness::find(job));
-    findings
+/// What the checks found, and what they measured on the way.
+#[derive(Debug, Default)]
+pub(crate) struct Results {
+    /// The most important first.
+    pub(crate) findings: Vec<Finding>,
+    pub(crate) checks: Vec<Check>,
+    pub(crate) notes: Vec<String>,
+    pub(crate) paths: Vec<Comparison>,
+    pub(crate) lateness: Option<Survey>,
 }
 
-/// Why the job stopped, if it did. A mismatch causes hangs and failures, and a hang causes
+pub(crate) fn run(job: &Job) -> Results {
+    let mut results = Results {
+        checks: coverage::of_stoppage(job).into(),
+        ..Results::default()
+    };
+    let (findings, has_stopped) = stoppage(job);
+    results.findings = findings;
+    // The last moments of a job that has stopped are slow for that reason.
+    let (links, straggler, polling) = match has_stopped {
+        true => [Some("the job has stopped"); 3],
+        false => slowness(job, &mut results),
+    }
+    .into();
+    results.checks.extend([
+        Check::new("slow_rail", "slow links", links),
+        Check::new("straggler", "stragglers", straggler),
+        Check::new("not_polling", "starved proxy threads", polling),
+    ]);
+    results
+}
+
+/// Why the job stopped, and whether it did. A mismatch causes hangs and failures, and a hang causes
 /// failures when a watchdog ends it, so each is believed before the next.
-fn stoppage(job: &Job) -> Vec<Finding> {
+fn stoppage(job: &Job) -> (Vec<Finding>, bool) {
     let hang = hang::find(job);
-    let failure = failure::find(job);
-    let stopped = hang.is_some() || failure.is_some();
+    let failure = match failure::find(job) {
+        Some(failure) if failure.kind != Kind::CannotTell => Some(failure),
+        failure => first_end::find(job).or(failure),
+    };
+    let hang = hang.or_else(|| failure.is_none().then(|| hang::unexplained(job))?);
+    let is_told = |finding: &Finding| finding.kind != Kind::CannotTell;
+    let has_stopped = hang.is_some() || failure.as_ref().is_some_and(is_told);
     let mut findings = match (mismatch::find(job), hang, failure) {
-        (Some(mismatch), ..) if stopped => vec![mismatch],
-        (Some(mismatch), ..) => vec![mismatch.because(
+        (Some(mismatch), None, None) => vec![mismatch.because(
             "The job was not seen to stop. If it ran on, its results are wrong from there.",
         )],
+        (Some(mismatch), ..) => vec![mismatch],
         (None, Some(hang), Some(failure)) if failure.kind == Kind::Failed => {
             match failure::is_fault_of_its_own(job) {
-                true if hang.kind == Kind::CannotTell => vec![failure],
+                true if !is_told(&hang) => vec![failure],
                 true => vec![hang, failure],
                 false => vec![hang],
             }
         }
         // A host that vanishes leaves no records, but its peers time out on it.
         (None, Some(hang), Some(failure))
-            if hang.kind == Kind::CannotTell && failure::began_with_timeout(job) =>
+            if !is_told(&hang) && failure::began_with_timeout(job) =>
         {
             vec![failure]
         }
@@ -46,5 +82,45 @@ fn stoppage(job: &Job) -> Vec<Finding> {
     if let Some(first) = findings.first_mut() {
         first.evidence.extend(failure::first_error(job));
     }
-    findings
+    (findings, has_stopped)
+}
+
+/// Adds what slows the job down. Returns why links, stragglers and polling could not be checked.
+fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
+    let (paths, mut findings) = links::find(job);
+    let has_messages = job.recorded().any(|(_, process)| !process.ends.is_empty());
+    let has_flows = job
+        .recorded()
+        .any(|(_, p)| p.members.iter().any(|m| !m.flows.is_empty()));
+    let links = paths.is_empty().then_some(match has_messages || has_flows {
+        true => "no two paths have enough transfers of one size on record",
+        false => "no traffic over a network is on record, and NCCL does not report NVLink's",
+    });
+    // A slow link keeps its two ends in NCCL's kernels, so that other ranks seem to rest more.
+    let is_network = !findings.is_empty();
+    findings.extend(lateness::not_polling(job).filter(|_| !is_network));
+    let mut straggler = None;
+    let late = match lateness::find(job) {
+        Ok(lateness) => {
+            (results.notes, results.lateness) = (lateness.notes, Some(lateness.survey));
+            lateness.finding
+        }
+        Err(_) if job.comms.is_empty() => {
+            straggler = Some("without the profiler, only those among ranks with even traffic show");
+            lateness::by_idleness(job)
+        }
+        Err(reason) => {
+            straggler = Some(reason);
+            None
+        }
+    };
+    let is_new = |late: &Finding| findings.iter().all(|known| known.culprit != late.culprit);
+    let late = late.filter(|late| !is_network && is_new(late));
+    results.paths = paths;
+    results.findings.extend(findings.into_iter().chain(late));
+    [
+        links,
+        straggler,
+        (!has_messages).then_some("only fabtrace's transport sees its polling"),
+    ]
 }

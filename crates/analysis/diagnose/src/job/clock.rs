@@ -38,12 +38,12 @@ impl Job {
     /// Compares each rank of a communicator with the next.
     fn add_collectives(&self, evidence: &mut Evidence) {
         for comm in self.numbered_comms() {
-            let timed = |seat: &Seat<'_>| seat.member.ops.iter().any(|op| op.done);
+            let timed = |seat: &Seat<'_>| seat.member.ops.iter().any(|op| op.is_done());
             let seats: Vec<Seat<'_>> = self.seats(comm).filter(timed).collect();
             for [ours, theirs] in seats.array_windows() {
                 // Where there is a root, some ranks may end before others begin.
                 let latest = ours.member.ops.iter().rev();
-                let unrooted = latest.filter(|op| op.done && op.peer.is_none());
+                let unrooted = latest.filter(|op| op.is_done() && op.peer.is_none());
                 let shared = unrooted.take(COMPARED_OPS).filter_map(|op| {
                     let same = theirs.member.find(op.key()?)?;
                     participant(ours.who, op).zip(participant(theirs.who, same))
@@ -66,6 +66,6 @@ fn participant(process: Who, op: &Op) -> Option<Participant> {
     Some(Participant {
         process,
         start_ns: op.start * NS_PER_SECOND,
-        end_ns: op.end.filter(|_| op.done)? * NS_PER_SECOND,
+        end_ns: op.end.filter(|_| op.is_done())? * NS_PER_SECOND,
     })
 }

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use names::Party;
 pub(crate) use split::split;
 
-use crate::summary::{End, Member, Process};
+use crate::summary::{End, Flow, Member, Peer, Process};
 use crate::{Seconds, stats};
 
 /// The most ranks of a communicator that are looked for, whatever size a file claims.
@@ -38,6 +38,7 @@ pub(crate) struct Comm {
     pub(crate) id: u64,
     pub(crate) size: u32,
     pub(crate) name: String,
+    pub(crate) is_numbered: bool,
     /// The ranks on record, each with its process and its index among that one's members.
     seats: BTreeMap<i32, (Who, usize)>,
 }
@@ -58,6 +59,15 @@ pub(crate) struct Link<'a> {
     pub(crate) receiver: &'a End,
 }
 
+/// A flow whose two ends are on record.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Route<'a> {
+    pub(crate) from: Seat<'a>,
+    pub(crate) to: Seat<'a>,
+    pub(crate) sender: &'a Flow,
+    pub(crate) receiver: &'a Flow,
+}
+
 impl std::ops::Index<Who> for Job {
     type Output = Process;
 
@@ -76,8 +86,10 @@ impl Job {
                     id: member.comm,
                     size: member.size.min(MAX_RANKS),
                     name: member.name.clone(),
+                    is_numbered: true,
                     ..Comm::default()
                 });
+                comm.is_numbered &= !member.repeats;
                 comm.seats.insert(member.rank, (who, at));
             }
             for (at, end) in process.ends.iter().enumerate() {
@@ -104,8 +116,8 @@ impl Job {
         (self.processes.iter().enumerate()).filter(|(_, process)| process.is_recorded())
     }
 
-    pub(crate) fn who(&self, id: u64) -> Option<Who> {
-        self.by_id.get(&id).copied()
+    pub(crate) fn who(&self, peer: Peer) -> Who {
+        self.by_id[&peer.id]
     }
 
     /// The process at the other end.
@@ -147,7 +159,23 @@ impl Job {
 
     /// The communicators whose sequence numbers can be compared across ranks.
     pub(crate) fn numbered_comms(&self) -> impl Iterator<Item = &Comm> {
-        (self.comms.iter()).filter(|comm| self.seats(comm).all(|seat| !seat.member.repeats))
+        self.comms.iter().filter(|comm| comm.is_numbered)
+    }
+
+    /// Each flow whose two ends are on record.
+    pub(crate) fn routes<'a>(&'a self, comm: &'a Comm) -> impl Iterator<Item = Route<'a>> {
+        self.seats(comm).flat_map(move |to| {
+            let arriving = to.member.flows.iter().filter(|flow| !flow.key.sends);
+            arriving.filter_map(move |receiver| {
+                let from = self.seat(comm, receiver.key.peer)?;
+                Some(Route {
+                    from,
+                    to,
+                    sender: from.member.other_end_of(receiver, to.member.rank)?,
+                    receiver,
+                })
+            })
+        })
     }
 
     /// When the latest sign of life was.
@@ -162,9 +190,9 @@ impl Job {
 
     fn add_missing_peers(&mut self) {
         let mut missing = Vec::new();
-        for end in self.processes.iter().flat_map(|process| &process.ends) {
-            self.by_id.entry(end.open.peer_process).or_insert_with(|| {
-                missing.push(Process::peer_of(&end.open));
+        for peer in self.processes.iter().flat_map(Process::peers) {
+            self.by_id.entry(peer.id).or_insert_with(|| {
+                missing.push(Process::unrecorded(peer));
                 self.processes.len() + missing.len() - 1
             });
         }

@@ -1,7 +1,7 @@
 //! What processes, ranks and rails are called in a report.
 
 use super::{Comm, Job, Seat, Who};
-use crate::{Culprit, words};
+use crate::{Culprit, FarEnd, words};
 
 /// A process, or one rank of a process that holds several.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,6 +97,24 @@ impl Job {
             culprit.host = None;
         }
         culprit
+    }
+
+    /// One rail of one process.
+    pub(crate) fn blame_rail(&self, who: Who, dev: u32, rail: Option<u8>) -> Culprit {
+        let nic = rail.and_then(|rail| self[who].rail(dev, rail));
+        Culprit {
+            rail,
+            nic: nic.map(|nic| nic.name.to_string()),
+            ..self.blame(&[who])
+        }
+    }
+
+    /// The far end of a path, where nothing tells which end is at fault.
+    pub(crate) fn far_end(&self, who: Who) -> Option<FarEnd> {
+        let Culprit {
+            host, pid, rank, ..
+        } = self.blame(&[who]);
+        Some(FarEnd { host, pid, rank })
     }
 
     /// `rail 1 (eth1)`.

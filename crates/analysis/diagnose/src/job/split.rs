@@ -75,11 +75,8 @@ fn connected(processes: Vec<Process>) -> Vec<Group> {
     let mut first_to_know: FxHashMap<u64, usize> =
         processes.iter().map(|p| p.id).zip(0..).collect();
     for (at, process) in processes.iter().enumerate() {
-        for end in &process.ends {
-            sets.union(
-                at,
-                *first_to_know.entry(end.open.peer_process).or_insert(at),
-            );
+        for peer in process.peers() {
+            sets.union(at, *first_to_know.entry(peer.id).or_insert(at));
         }
     }
     let mut groups = FxHashMap::<usize, Group>::default();

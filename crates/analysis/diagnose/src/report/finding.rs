@@ -28,8 +28,24 @@ pub struct Culprit {
     pub pid: Option<u32>,
     /// The launcher's rank, or else the rank in the largest communicator.
     pub rank: Option<i32>,
-    /// The rail. One slow or stuck path is named by its sending end.
+    /// The rail.
     pub rail: Option<u8>,
+    /// That rail's NIC or interface.
+    pub nic: Option<String>,
+    /// Where one path is slow or stuck and either end may be at fault, the other fields name the
+    /// sending end and this the receiving one.
+    pub far_end: Option<FarEnd>,
+}
+
+/// The receiving end of a path.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct FarEnd {
+    /// The host.
+    pub host: Option<String>,
+    /// The process.
+    pub pid: Option<u32>,
+    /// The rank.
+    pub rank: Option<i32>,
 }
 
 /// The sorts of finding.
@@ -54,9 +70,9 @@ pub enum Kind {
     StuckRail,
     /// An error that no other rank caused.
     Failed,
-    /// A rail is slower than its siblings.
+    /// A rail or a link is slower than others like it.
     SlowRail,
-    /// A rank is steadily late.
+    /// A rank is late again and again.
     Straggler,
     /// A rank's proxy thread is often away.
     NotPolling,

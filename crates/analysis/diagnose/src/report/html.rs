@@ -2,8 +2,8 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::tables::{self, Bin, Tables};
-use super::{Finding, Report, Verdict};
+use super::tables::{self, Bin, MAX_ROWS, Tables};
+use super::{Finding, Report, Verdict, lateness};
 use crate::summary::Activity;
 use crate::words::{self, printable};
 
@@ -19,6 +19,7 @@ impl Report {
             Verdict::CannotTell => "unsure",
         };
         let blamed = self.findings.first().and_then(|first| first.culprit.rank);
+        let notes = [self.notes.clone(), self.unchecked()].concat();
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -41,15 +42,18 @@ impl Report {
                         @for (at, found) in self.findings.iter().enumerate() {
                             (finding(found, at == 0))
                         }
-                        div.pair {
-                            (heat_map(&self.tables, blamed))
-                            (self.time_chart(blamed))
+                        @if !self.lateness.is_empty() { (self.lateness_table(blamed)) }
+                        @if self.time.total() > 0.0 {
+                            div.pair {
+                                (heat_map(&self.tables, blamed))
+                                (self.time_chart(blamed))
+                            }
                         }
                         @if !self.tables.rails.is_empty() { (rails(&self.tables)) }
-                        @if !self.notes.is_empty() {
+                        @if !notes.is_empty() {
                             section #notes {
                                 h2 { "About the record" }
-                                ul { @for note in &self.notes { li { (prose(note)) } } }
+                                ul { @for note in &notes { li { (prose(note)) } } }
                             }
                         }
                     }
@@ -59,17 +63,37 @@ impl Report {
         page.into_string()
     }
 
+    fn lateness_table(&self, blamed: Option<i32>) -> Markup {
+        html! {
+            section #lateness {
+                h2 { "Lateness" }
+                p.hint {
+                    "Own work is the share of its time that a rank spends outside NCCL's kernels. \
+                     It is late by what it has more than the median rank."
+                    @if self.lateness.len() > MAX_ROWS {
+                        " These are the latest " (MAX_ROWS) " of " (self.lateness.len()) "."
+                    }
+                }
+                table.list.figures {
+                    tr { @for head in lateness::HEADINGS { th { (head) } } }
+                    @for row in self.lateness.iter().take(MAX_ROWS) {
+                        tr {
+                            th.blamed[blamed.is_some() && row.rank == blamed] scope="row" {
+                                (printable(&row.name))
+                            }
+                            @for figure in row.figures() { td { (figure) } }
+                        }
+                    }
+                }
+            }
+        }
+    }
+
     fn time_chart(&self, blamed: Option<i32>) -> Markup {
         html! {
             section #time {
                 h2 { "Where the time went" }
-                p.hint {
-                    @if self.time.total() > 0.0 {
-                        "Of all ranks' recorded time: " (tables::time_in_words(&self.time)) "."
-                    } @else {
-                        "No messages are on record."
-                    }
-                }
+                p.hint { "Of all ranks' recorded time: " (tables::time_in_words(&self.time)) "." }
                 table.bars {
                     @for bin in &self.tables.bins {
                         tr {
@@ -168,7 +192,7 @@ fn rails(tables: &Tables) -> Markup {
             h2 { "Rails" }
             p.hint {
                 "Lag is how much later a rail's median segment arrives than that of the best rail \
-                 of its connection."
+                 of its connection, or of like paths in the job."
                 @if tables.rail_count > tables.rails.len() {
                     " These are " (tables.rails.len()) " of " (tables.rail_count) ", slow ones first."
                 }

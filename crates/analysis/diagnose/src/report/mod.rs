@@ -2,15 +2,17 @@
 
 mod finding;
 mod html;
+mod lateness;
 mod notes;
 mod tables;
 mod text;
 
 use fabtrace_records::Liveness;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
-pub use finding::{Culprit, Finding, Kind};
+pub use finding::{Culprit, FarEnd, Finding, Kind};
 
+use crate::checks::{Check, Results};
 use crate::job::Job;
 use crate::summary::Breakdown;
 use crate::{checks, words};
@@ -23,10 +25,16 @@ const OTHER_JOBS: usize = 4;
 pub struct Report {
     /// The answer in a word.
     pub verdict: Verdict,
+    /// The launcher's id for the job.
+    pub job: Option<String>,
     /// The most important first.
     pub findings: Vec<Finding>,
     /// What is missing from the record, and what else limits the verdict.
     pub notes: Vec<String>,
+    /// For each kind of check, whether it could be run.
+    #[serde(serialize_with = "serialize_checks")]
+    checks: Vec<Check>,
+    lateness: Vec<lateness::Row>,
     /// Where the time of all ranks went.
     #[serde(serialize_with = "tables::serialize_time")]
     time: Breakdown,
@@ -53,7 +61,10 @@ pub enum Verdict {
 }
 
 impl Report {
-    pub(crate) fn new(job: &Job, findings: Vec<Finding>) -> Self {
+    pub(crate) fn new(job: &Job, results: Results) -> Self {
+        let findings = results.findings;
+        let mut notes = notes::all(job, findings.is_empty());
+        notes.extend(results.notes.iter().map(|note| words::capital(note)));
         let mut time = Breakdown::default();
         job.processes
             .iter()
@@ -65,20 +76,23 @@ impl Report {
                 None if notes::shows_work(job) => Verdict::Healthy,
                 None => Verdict::CannotTell,
             },
-            notes: notes::all(job, findings.is_empty()),
+            job: job_name(job).map(str::to_owned),
+            notes,
+            checks: results.checks,
+            lateness: lateness::rows(job, results.lateness.as_ref()),
             findings,
             time,
             killed: job.recorded().any(|(_, p)| p.liveness == Liveness::Dead)
                 && job.recorded().all(|(_, process)| process.is_silent()),
             subject: subject(job),
-            tables: tables::Tables::new(job),
+            tables: tables::Tables::new(job, &results.paths),
         }
     }
 
     pub(crate) fn mention_other_jobs(&mut self, jobs: &[Job], this: usize) {
         let mut others = jobs.iter().enumerate().filter(|&(at, _)| at != this);
         for (at, job) in others.by_ref().take(OTHER_JOBS) {
-            let findings = words::count(checks::run(job).len(), "finding");
+            let findings = words::count(checks::run(job).findings.len(), "finding");
             let (number, subject) = (at + 1, subject(job));
             let note =
                 format!("The files hold another job (--job {number}), with {findings}: {subject}.");
@@ -88,6 +102,23 @@ impl Report {
             self.notes
                 .push(format!("They hold {} besides.", words::count(more, "job")));
         }
+    }
+
+    /// A sentence for each reason for which some checks could not be run.
+    fn unchecked(&self) -> Vec<String> {
+        let mut reasons: Vec<&str> = Vec::new();
+        for reason in self.checks.iter().filter_map(|check| check.reason) {
+            reasons.extend((!reasons.contains(&reason)).then_some(reason));
+        }
+        let sentence = |reason| {
+            let checks = self
+                .checks
+                .iter()
+                .filter(|check| check.reason == Some(reason));
+            let subjects = words::list(checks.map(|check| check.subject.to_owned()));
+            format!("Not checked for {subjects}: {reason}.")
+        };
+        reasons.into_iter().map(sentence).collect()
     }
 
     /// The sentence that stands in for findings when there are none.
@@ -113,16 +144,22 @@ impl Verdict {
     }
 }
 
+fn serialize_checks<S: Serializer>(checks: &[Check], out: S) -> Result<S::Ok, S::Error> {
+    out.collect_map(checks.iter().map(|check| (check.name, check)))
+}
+
+/// torchrun calls a job that has no id `none`.
+fn job_name(job: &Job) -> Option<&str> {
+    Some(job[0].job.as_str()).filter(|name| !["", "none"].contains(name))
+}
+
 /// `job 4711, 8 processes on 2 hosts, as of 2026-01-01 12:00:00 UTC`.
 fn subject(job: &Job) -> String {
     let mut hosts: Vec<_> = job.recorded().map(|(_, process)| &process.host).collect();
     let processes = words::count(hosts.len(), "process");
     hosts.sort_unstable();
     hosts.dedup();
-    let name = match job[0].job.as_str() {
-        "" | "none" => String::new(),
-        name => format!("job {name}, "),
-    };
+    let name = job_name(job).map_or_else(String::new, |name| format!("job {name}, "));
     let (hosts, date) = (words::count(hosts.len(), "host"), words::date(job.end()));
     format!("{name}{processes} on {hosts}, as of {date}")
 }

@@ -6,7 +6,7 @@ use fabtrace_records::{Gap, Liveness};
 
 use crate::job::{Job, Who};
 use crate::summary::{Coverage, Process};
-use crate::{Seconds, stats, words};
+use crate::{Seconds, words};
 
 /// Records that end further apart than this are from different times.
 const SAME_TIME: Seconds = 10.0;
@@ -47,13 +47,6 @@ pub(super) fn all(job: &Job, healthy: bool) -> Vec<String> {
                 .to_owned(),
         );
     }
-    let mut members = job.processes.iter().flat_map(|process| &process.members);
-    if members.any(|member| member.repeats || member.ops.iter().any(|op| op.graph)) {
-        notes.push(
-            "Replays of CUDA graphs are not numbered, so only their messages were compared."
-                .to_owned(),
-        );
-    }
     if job.skew > NOTABLE_SKEW {
         let skew = words::duration(job.skew);
         notes.push(format!(
@@ -64,20 +57,6 @@ pub(super) fn all(job: &Job, healthy: bool) -> Vec<String> {
         if let Some(names) = which(&|process| process.liveness == Liveness::Dead) {
             notes.push(format!(
                 "A signal or a crash ended {names}, with no long wait before that."
-            ));
-        }
-        if let Some(names) = which(&|process| process.liveness == Liveness::Stopped) {
-            notes.push(format!("A signal or a debugger has stopped {names}."));
-        }
-        let idle = stats::min(
-            job.recorded()
-                .map(|(_, process)| process.seen() - process.active),
-        );
-        if let Some(idle) = idle.filter(|&idle| idle > SAME_TIME) {
-            let idle = words::duration(idle);
-            notes.push(format!(
-                "No rank has communicated for {idle}. A hang outside NCCL, or over NVLink in a \
-                 collective that all ranks have posted, looks the same."
             ));
         }
     }

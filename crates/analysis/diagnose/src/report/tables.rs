@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use serde::Serializer;
 
-use crate::checks::rails;
+use crate::checks::Comparison;
 use crate::job::{Job, Who};
 use crate::summary::{Activity, Breakdown};
 use crate::{Seconds, stats, words};
 
 /// The most rows of a chart.
-const MAX_ROWS: usize = 32;
+pub(super) const MAX_ROWS: usize = 32;
 
 #[derive(Debug)]
 pub(super) struct Tables {
@@ -41,12 +41,12 @@ pub(super) struct RailRow {
     pub(super) name: String,
     pub(super) sent: u64,
     pub(super) received: u64,
-    /// Its worst lag behind its siblings outwards and inwards, and whether that is slow.
+    /// Its worst lag behind others like it outwards and inwards, and whether that is slow.
     pub(super) lags: [Option<(Seconds, bool)>; 2],
 }
 
 impl Tables {
-    pub(super) fn new(job: &Job) -> Self {
+    pub(super) fn new(job: &Job, paths: &[Comparison]) -> Self {
         let mut order: Vec<Who> = (0..job.processes.len()).collect();
         order.sort_by_key(|&who| (job[who].rank, job[who].pid));
         let mut bin_of = vec![0; order.len()];
@@ -74,7 +74,7 @@ impl Tables {
                 *cell = stats::max(cell.iter().copied().chain([share.clamp(0.0, 1.0)]));
             }
         }
-        let mut rails = rail_rows(job);
+        let mut rails = rail_rows(job, paths);
         let rail_count = rails.len();
         let slowness = |row: &RailRow| {
             let slow = row.lags.iter().flatten().filter(|lag| lag.1);
@@ -91,7 +91,7 @@ impl Tables {
     }
 }
 
-fn rail_rows(job: &Job) -> Vec<RailRow> {
+fn rail_rows(job: &Job, paths: &[Comparison]) -> Vec<RailRow> {
     let mut rows = BTreeMap::<((Who, u32), u8), RailRow>::new();
     for (who, process) in job.recorded() {
         for end in &process.ends {
@@ -112,12 +112,16 @@ fn rail_rows(job: &Job) -> Vec<RailRow> {
             }
         }
     }
-    for path in rails::compare_all(job) {
+    for &Comparison {
+        path, lag, slow, ..
+    } in paths
+    {
         for (side, nic) in [path.from, path.to].into_iter().enumerate() {
-            if let Some(RailRow { lags, .. }) = rows.get_mut(&(nic, path.rail))
-                && lags[side].is_none_or(|(lag, slow)| (slow, lag) < (path.slow, path.lag))
+            if let Some(RailRow { lags, .. }) =
+                path.rail.and_then(|rail| rows.get_mut(&(nic, rail)))
+                && lags[side].is_none_or(|known| (known.1, known.0) < (slow, lag))
             {
-                lags[side] = Some((path.lag, path.slow));
+                lags[side] = Some((lag, slow));
             }
         }
     }

@@ -2,12 +2,15 @@
 
 use std::fmt;
 
-use super::{Kind, Report, Verdict, tables};
+use super::{Kind, Report, Verdict, lateness, tables};
 use crate::words;
 
 const WIDTH: usize = 100;
 /// How many findings are spelled out.
 const SHOWN: usize = 5;
+
+/// How many ranks the table of lateness has.
+const LATE_SHOWN: usize = 8;
 
 /// A style, as the parameters of its escape sequence.
 type Style = &'static str;
@@ -54,15 +57,39 @@ impl fmt::Display for Report {
                 words::count(more, "finding")
             )?;
         }
+        if !self.lateness.is_empty() {
+            self.write_lateness(f)?;
+        }
         paragraph(f, ("Record: ", DIM), (&format!("{}.", self.subject), DIM))?;
         if self.time.total() > 0.0 {
             let time = format!("{}.", tables::time_in_words(&self.time));
             paragraph(f, ("Time:   ", DIM), (&time, DIM))?;
         }
-        for note in &self.notes {
+        for note in self.notes.iter().chain(&self.unchecked()) {
             paragraph(f, ("Note:   ", DIM), (note, DIM))?;
         }
         Ok(())
+    }
+}
+
+impl Report {
+    fn write_lateness(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rows = self.lateness.iter().take(LATE_SHOWN);
+        let names = Vec::from_iter(rows.clone().map(|row| words::printable(&row.name)));
+        let [first, headings @ ..] = lateness::HEADINGS;
+        let width = names.iter().map(String::len).fold(first.len(), usize::max);
+        let figures = rows.map(lateness::Row::figures);
+        let lines = names.iter().map(String::as_str).zip(figures);
+        for (name, [a, b, c, d]) in [(first, headings.map(str::to_owned))]
+            .into_iter()
+            .chain(lines)
+        {
+            writeln!(f, "{name:width$} {a:>9} {b:>8} {c:>7} {d:>7}")?;
+        }
+        if let Some(more @ 1..) = self.lateness.len().checked_sub(LATE_SHOWN) {
+            writeln!(f, "The other {more} are no later; --json has them all.")?;
+        }
+        writeln!(f)
     }
 }
 

@@ -5,11 +5,13 @@ use fabtrace_sink::Event;
 use fabtrace_sink::event::{ConnOpen, Direction, Outcome};
 use rustc_hash::FxHashMap;
 
-use super::Clock;
+use super::{Clock, SILENCE};
 use crate::Seconds;
 
 /// The most samples kept of one process.
 const MAX_SAMPLES: usize = 4096;
+/// How far a busy process may get past its heartbeat while its file is read.
+const LONGEST_READ: Seconds = 60.0;
 /// The low bits of a `msg` count the messages of its tag.
 const TAG_SHIFT: u32 = 40;
 
@@ -29,6 +31,8 @@ pub(crate) struct End {
     posted: Vec<u64>,
     /// Departures at a sending end, arrivals at a receiving one; by message and rail.
     pub(crate) samples: Vec<Sample>,
+    /// The same of control messages, which go the other way.
+    controls: Vec<Sample>,
 }
 
 /// A request that did not complete.
@@ -74,6 +78,7 @@ impl End {
             unfinished: None,
             posted: connection.last_posted.iter().map(|l| l.event).collect(),
             samples: Vec::new(),
+            controls: Vec::new(),
         }
     }
 
@@ -91,10 +96,12 @@ impl End {
         &'a self,
         receiver: &'a Self,
     ) -> impl Iterator<Item = (&'a Sample, Seconds)> {
-        self.samples.iter().filter_map(|left| {
-            let found = (receiver.samples).binary_search_by_key(&left.key(), Sample::key);
-            Some((left, receiver.samples[found.ok()?].time - left.time))
-        })
+        matched(&self.samples, &receiver.samples)
+    }
+
+    /// The times in transit of the control messages from this receiving end to `sender`.
+    pub(crate) fn control_transits<'a>(&'a self, sender: &'a Self) -> impl Iterator<Item = Seconds> {
+        matched(&self.controls, &sender.controls).map(|(_, transit)| transit)
     }
 
     pub(super) fn times(&mut self) -> impl Iterator<Item = &mut Seconds> {
@@ -102,7 +109,9 @@ impl End {
         std::iter::once(&mut self.progress)
             .chain(&mut self.closed)
             .chain(unfinished.flat_map(|o| std::iter::once(&mut o.started).chain(&mut o.ended)))
-            .chain(self.samples.iter_mut().map(|sample| &mut sample.time))
+            .chain(
+                (self.samples.iter_mut().chain(&mut self.controls)).map(|sample| &mut sample.time),
+            )
     }
 
     fn post(&mut self, msg: u64) {
@@ -125,8 +134,20 @@ impl Sample {
     }
 }
 
+fn matched<'a>(
+    departures: &'a [Sample],
+    arrivals: &'a [Sample],
+) -> impl Iterator<Item = (&'a Sample, Seconds)> {
+    departures.iter().filter_map(|left| {
+        let found = arrivals.binary_search_by_key(&left.key(), Sample::key);
+        Some((left, arrivals[found.ok()?].time - left.time))
+    })
+}
+
 #[derive(Debug)]
 pub(super) struct Builder {
+    /// Whether a connection has a time that cannot be. Its state has no checksum.
+    pub(super) is_damaged: bool,
     ends: Vec<End>,
     index: FxHashMap<(u64, Direction), usize>,
     /// When each request that is open at this point of the ring was posted.
@@ -141,6 +162,14 @@ impl Builder {
     pub(super) fn new(recording: &Recording, clock: Clock) -> Self {
         let connections = recording.connections.iter();
         let mut ends: Vec<End> = connections.map(|c| End::new(c, clock)).collect();
+        let latest = clock.at(recording.moment.taken_ns()) + LONGEST_READ;
+        let mut is_damaged = false;
+        for (end, connection) in ends.iter_mut().zip(&recording.connections) {
+            let opened = clock.at(connection.opened_ns);
+            if !(opened - SILENCE..latest).contains(&end.progress) {
+                (end.progress, is_damaged) = (opened, true);
+            }
+        }
         let keys = ends.iter().map(|end| (end.open.conn, end.open.direction));
         let index: FxHashMap<_, _> = keys.zip(0..).collect();
         for request in &recording.requests {
@@ -158,6 +187,7 @@ impl Builder {
             }
         }
         Self {
+            is_damaged,
             ends,
             index,
             started: FxHashMap::default(),
@@ -189,6 +219,8 @@ impl Builder {
             Event::EagerSendStart(e) => {
                 self.sample((e.conn, Send), sample(e.msg, e.rail, e.bytes, true));
             }
+            Event::CtrlWriteStart(e) => self.control((e.conn, Recv), sample(e.msg, 0, 0, true)),
+            Event::CtrlRecv(e) => self.control((e.conn, Send), sample(e.msg, 0, 0, true)),
             Event::EagerRecv(e) => {
                 self.sample((e.conn, Recv), sample(e.msg, e.rail, e.bytes, true));
             }
@@ -200,6 +232,8 @@ impl Builder {
         for end in &mut self.ends {
             end.samples.sort_unstable_by_key(Sample::key);
             end.samples.shrink_to_fit();
+            end.controls.sort_unstable_by_key(Sample::key);
+            end.controls.shrink_to_fit();
         }
         self.ends
     }
@@ -235,26 +269,35 @@ impl Builder {
     }
 
     fn sample(&mut self, key: (u64, Direction), sample: Sample) {
+        if let Some(&at) = self.index.get(&key) {
+            self.ends[at].progress = self.ends[at].progress.max(sample.time);
+            self.keep(sample, at, |end| &mut end.samples);
+        }
+    }
+
+    fn control(&mut self, key: (u64, Direction), sample: Sample) {
+        if let Some(&at) = self.index.get(&key) {
+            self.keep(sample, at, |end| &mut end.controls);
+        }
+    }
+
+    fn keep(&mut self, sample: Sample, at: usize, list: fn(&mut End) -> &mut Vec<Sample>) {
         let chosen = |sample: &Sample, thinning| {
             let hash = sample.msg.wrapping_mul(0x9e37_79b9_7f4a_7c15);
             hash.leading_ones() >= thinning
         };
-        let Some(&at) = self.index.get(&key) else {
-            return;
-        };
-        let end = &mut self.ends[at];
-        end.progress = end.progress.max(sample.time);
         if !chosen(&sample, self.thinning) {
             return;
         }
-        end.samples.push(sample);
+        list(&mut self.ends[at]).push(sample);
         self.samples += 1;
         if self.samples > MAX_SAMPLES {
-            self.thinning += 1;
-            for end in &mut self.ends {
-                end.samples.retain(|sample| chosen(sample, self.thinning));
+            (self.thinning, self.samples) = (self.thinning + 1, 0);
+            let lists = self.ends.iter_mut();
+            for list in lists.flat_map(|end| [&mut end.samples, &mut end.controls]) {
+                list.retain(|sample| chosen(sample, self.thinning));
+                self.samples += list.len();
             }
-            self.samples = self.ends.iter().map(|end| end.samples.len()).sum();
         }
     }
 }

@@ -3,17 +3,24 @@
 //! Times are by the wall clock of the process's host, until the job shifts them onto one clock.
 
 mod ends;
-mod members;
+mod member;
+mod op;
+mod operations;
 mod time;
+mod trouble;
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::Duration;
 
-use fabtrace_records::{Gap, Liveness, Loss, Moment, Part, Recording};
-use fabtrace_sink::event::{ConnOpen, Fault, Rail};
+use fabtrace_records::{Gap, Liveness, Loss, Moment, Pace, Part, Recording};
+use fabtrace_sink::event::Rail;
 
 pub(crate) use ends::{End, Open};
-pub(crate) use members::{Member, Op};
+pub(crate) use member::{Flow, Member};
+pub(crate) use op::{Op, Stage};
 pub(crate) use time::{Activity, Breakdown};
+pub(crate) use trouble::{Failure, Peer, SetUp};
 
 use crate::{Seconds, stats};
 
@@ -41,14 +48,20 @@ pub(crate) struct Process {
     pub(crate) job: String,
     /// The launcher's rank, until the job settles what to call each process.
     pub(crate) rank: Option<i32>,
+    /// How many ranks the launcher started; 0 if it does not say.
+    pub(crate) launched: u32,
     pub(crate) coverage: Coverage,
     pub(crate) gaps: Vec<Gap>,
     pub(crate) liveness: Liveness,
     pub(crate) started: Seconds,
-    /// Its last completed message or enqueued operation.
+    /// When it last moved data, or enqueued or finished an operation.
     pub(crate) active: Seconds,
     /// Its last sign of life.
     pub(crate) alive: Seconds,
+    /// The same, by its own clock, which never steps.
+    pub(crate) alive_ns: u64,
+    /// When it ended and with what status, if that was seen from outside.
+    pub(crate) ended: Option<(Seconds, Option<ExitStatus>)>,
     /// When the record was copied.
     pub(crate) taken: Seconds,
     pub(crate) stall_after: Seconds,
@@ -56,23 +69,17 @@ pub(crate) struct Process {
     pub(crate) patience: Seconds,
     /// Oldest first.
     pub(crate) failures: Vec<Failure>,
+    pub(crate) set_ups: Vec<SetUp>,
     pub(crate) rails: Vec<Rail>,
     pub(crate) ends: Vec<End>,
     pub(crate) members: Vec<Member>,
     pub(crate) time: Breakdown,
-}
-
-/// The failure of one end of a connection.
-#[derive(Debug)]
-pub(crate) struct Failure {
-    pub(crate) time: Seconds,
-    pub(crate) fault: Fault,
-    pub(crate) conn: u64,
-    /// The peer's process id.
-    pub(crate) peer: Option<u64>,
-    pub(crate) dev: u32,
-    pub(crate) rail: u8,
-    pub(crate) message: String,
+    /// Whether the record says when kernels begin.
+    pub(crate) shows_kernels: bool,
+    /// When its first kernel began.
+    pub(crate) first_work: Seconds,
+    /// Its sums of rests at a few moments, oldest first, each dated by the last kernel in it.
+    pub(crate) paces: Vec<(Seconds, Pace)>,
 }
 
 /// Reads a process's event times on its host's wall clock, which its neighbours share.
@@ -85,68 +92,91 @@ impl Clock {
     }
 }
 
-fn seconds(ns: u64) -> Seconds {
+pub(crate) fn seconds(ns: u64) -> Seconds {
     ns as f64 / 1e9
 }
 
 impl Process {
-    pub(crate) fn new(recording: &Recording) -> Self {
+    /// `depth` is how many of its latest operations to keep.
+    pub(crate) fn new(recording: &Recording, depth: usize) -> Self {
         let Recording {
             process, moment, ..
         } = recording;
         let clock = Clock(*moment);
         let mut ends = ends::Builder::new(recording, clock);
-        let mut members = members::Builder::new(recording, clock);
+        let mut operations = operations::Builder::new(recording, clock, depth);
+        let mut set_ups = trouble::SetUps::default();
         let mut sweep = time::Sweep::new(recording, clock);
-        let mut alive = seconds(moment.heartbeat_wall_ns);
+        let mut alive_ns = moment.heartbeat_ns;
         for record in recording.records.iter() {
             let time = clock.at(record.time_ns);
-            alive = alive.max(time);
+            alive_ns = alive_ns.max(record.time_ns);
             ends.record(time, &record.event);
-            members.record(time, &record.event);
+            operations.record(record.time_ns, &record.event);
+            set_ups.record(time, &record.event);
             sweep.record(time, &record.event);
         }
-        let (mut ends, members) = (ends.finish(), members.finish());
+        let mut paces: Vec<Pace> = recording.paces.iter().map(|pace| pace.event).collect();
+        if paces.is_empty() {
+            paces.extend(Some(operations.pace()).filter(|pace| pace.operations > 0));
+        }
+        let pace = paces.last().copied().unwrap_or_default();
+        let is_partial =
+            recording.gaps.iter().any(hides_work) || operations.has_strays || ends.is_damaged;
+        let (mut ends, members, alive) = (ends.finish(), operations.finish(), clock.at(alive_ns));
         let time = sweep.finish(alive, &mut ends);
 
         let started = clock.at(moment.started_ns);
         let enqueued = members.iter().filter_map(|m| Some(m.ops.last()?.start));
-        let active = stats::max(ends.iter().map(|end| end.progress).chain(enqueued));
+        let moved =
+            (ends.iter().map(|end| end.progress)).chain(members.iter().map(Member::progress));
+        let active = stats::max(moved.chain(enqueued)).unwrap_or_default();
+        let usual_pause = time.usual_pause.max(seconds(pace.pauses_ns[0]));
         let stall_after = stall_after(recording).as_secs_f64();
-        let patience = (2.0 * time.usual_pause).max(MIN_PATIENCE).min(stall_after);
+        let patience = (2.0 * usual_pause).max(MIN_PATIENCE).min(stall_after);
         Self {
             id: process.process,
             pid: Some(process.pid),
             host: Some(process.host.to_string()),
             job: process.job.to_string(),
             rank: (process.rank >= 0).then_some(process.rank),
-            coverage: match recording.gaps.iter().any(hides_work) {
+            launched: process.ranks,
+            coverage: match is_partial {
                 true => Coverage::Partial,
                 false => Coverage::Whole,
             },
             gaps: recording.gaps.clone(),
             liveness: moment.liveness,
             started,
-            active: active.unwrap_or(started),
+            active: active.max(started),
             alive,
+            alive_ns,
+            ended: moment.ending.map(|ending| {
+                let status = ending.status.map(u32::cast_signed);
+                (seconds(ending.wall_ns), status.map(ExitStatus::from_raw))
+            }),
             taken: seconds(moment.taken_wall_ns).max(alive),
             stall_after,
             patience,
-            failures: failures(recording, clock),
+            failures: trouble::failures(recording, clock),
+            set_ups: set_ups.finish(),
             rails: recording.rails.clone(),
             ends,
             members,
             time,
+            shows_kernels: !recording.paces.is_empty(),
+            first_work: clock.at(pace.first_ns),
+            paces: Vec::from_iter(paces.into_iter().map(|pace| (clock.at(pace.last_ns), pace))),
         }
     }
 
-    /// A process that is known only as the peer of this connection.
-    pub(crate) fn peer_of(open: &ConnOpen) -> Self {
+    /// A process that is known only as another's peer.
+    pub(crate) fn unrecorded(peer: Peer) -> Self {
         Self {
-            id: open.peer_process,
-            pid: Some(open.peer_pid),
-            host: Some(open.peer_host.to_string()),
-            rank: (open.peer_rank >= 0).then_some(open.peer_rank),
+            id: peer.id,
+            pid: Some(peer.pid).filter(|&pid| pid != 0),
+            host: Some(peer.host.to_string()).filter(|host| !host.is_empty()),
+            rank: (peer.rank >= 0).then_some(peer.rank),
             ..Self::default()
         }
     }
@@ -155,9 +185,10 @@ impl Process {
     pub(crate) fn supersedes(&self, other: &Self) -> bool {
         let key = |p: &Self| {
             (
-                p.alive,
+                p.alive_ns,
                 p.coverage,
                 std::cmp::Reverse(p.gaps.len()),
+                (p.ended.is_some(), p.is_silent()),
                 p.taken,
             )
         };
@@ -185,6 +216,29 @@ impl Process {
         }
     }
 
+    /// The processes that it has had to do with on our transport.
+    pub(crate) fn peers(&self) -> impl Iterator<Item = Peer> {
+        (self.ends.iter().map(|end| Peer::of(&end.open)))
+            .chain(self.failures.iter().filter_map(|failure| failure.peer))
+            .chain(self.set_ups.iter().filter_map(|set_up| set_up.peer))
+    }
+
+    /// Whether it has an operation or a message that did not end.
+    pub(crate) fn has_open_work(&self) -> bool {
+        let is_open = |member: &Member| member.call.is_some() || member.ops.iter().any(Op::is_open);
+        self.members.iter().any(is_open)
+            || self.ends.iter().any(|end| end.unfinished.is_some())
+            || !self.set_ups.is_empty()
+    }
+
+    /// The share of the time for which its threads lacked a core.
+    pub(crate) fn starvation(&self) -> f64 {
+        let measured = self.paces.last().map_or(0.0, |(_, pace)| {
+            pace.core_wait_ns as f64 / pace.last_ns.saturating_sub(pace.first_ns).max(1) as f64
+        });
+        measured.max(self.time.share(Activity::NotPolling)).min(1.0)
+    }
+
     pub(crate) fn rail(&self, dev: u32, rail: u8) -> Option<&Rail> {
         self.rails.iter().find(|r| (r.dev, r.rail) == (dev, rail))
     }
@@ -196,8 +250,12 @@ impl Process {
             &mut self.active,
             &mut self.alive,
             &mut self.taken,
+            &mut self.first_work,
         ];
         own.into_iter()
+            .chain(self.ended.iter_mut().map(|(time, _)| time))
+            .chain(self.paces.iter_mut().map(|(time, _)| time))
+            .chain(self.set_ups.iter_mut().map(|set_up| &mut set_up.since))
             .chain(self.failures.iter_mut().map(|failure| &mut failure.time))
             .chain(self.ends.iter_mut().flat_map(End::times))
             .chain(self.members.iter_mut().flat_map(Member::times))
@@ -209,7 +267,7 @@ impl Process {
 fn hides_work(gap: &Gap) -> bool {
     match gap.part {
         Part::File | Part::Connections | Part::Communicators | Part::Latest => true,
-        Part::Requests => gap.loss != Loss::Full,
+        Part::Requests | Part::Operations => gap.loss != Loss::Full,
         _ => false,
     }
 }
@@ -220,38 +278,4 @@ fn stall_after(recording: &Recording) -> Duration {
         .find(|(name, _)| name.ends_with("STALL_AFTER"))
         .and_then(|(_, value)| parse(value).ok())
         .unwrap_or_else(|| fabtrace_settings::Settings::default().stall_after)
-}
-
-/// The table of errors has the details of the first few, and the connections have the rest.
-fn failures(recording: &Recording, clock: Clock) -> Vec<Failure> {
-    let peer = |conn| {
-        let known = recording.connections.iter().find(|c| c.open.conn == conn);
-        known.map(|connection| connection.open.peer_process)
-    };
-    let told = recording.errors.iter().map(|error| Failure {
-        time: clock.at(error.time_ns),
-        fault: error.event.fault,
-        conn: error.event.conn,
-        peer: peer(error.event.conn),
-        dev: error.event.dev,
-        rail: error.event.rail,
-        message: error.event.message.to_string(),
-    });
-    let untold = (recording.connections.iter())
-        .filter(|c| recording.errors.iter().all(|e| e.event.conn != c.open.conn))
-        .filter_map(|connection| {
-            let failed = connection.failed?;
-            Some(Failure {
-                time: clock.at(failed.time_ns),
-                fault: failed.event,
-                conn: connection.open.conn,
-                peer: Some(connection.open.peer_process),
-                dev: connection.open.dev,
-                rail: 0,
-                message: failed.event.to_string(),
-            })
-        });
-    let mut failures: Vec<Failure> = told.chain(untold).collect();
-    failures.sort_by(|a, b| a.time.total_cmp(&b.time));
-    failures
 }

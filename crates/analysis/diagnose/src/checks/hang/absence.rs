@@ -1,10 +1,13 @@
 //! Processes that ran, and did not do their part.
 
+use fabtrace_records::Liveness;
+use fabtrace_sink::event::Func;
+
 use super::explain::{STACKS_ADVICE, silence};
-use super::waits::{Awaited, Gathering, Hang};
+use super::waits::{Awaited, Gathering, Hang, Wait};
 use crate::job::{Party, Seat, Who};
 use crate::words::{self, agree};
-use crate::{Finding, Kind, stats};
+use crate::{Finding, Kind};
 
 impl<'a> Hang<'a> {
     /// `None` if they are only busy, and the wait is not yet a stall.
@@ -17,19 +20,24 @@ impl<'a> Hang<'a> {
         let &first = idle.first()?;
         let process = &job[first];
         // One that fell silent early in the wait might have posted in time.
-        if process.is_silent()
-            && process.alive - self.onset < process.patience.min(self.longest() / 2.0)
-        {
+        let fell_silent = process.is_silent()
+            && process.alive - self.onset < process.patience.min(self.longest() / 2.0);
+        if fell_silent || (process.liveness == Liveness::Exited && !stalled) {
             return Some(silence(job, &idle).because(self.who_waits(&idle)));
         }
         let is_idle = |who: Who| idle.binary_search(&who).is_ok();
         let lacking = (self.gatherings.iter()).filter(|g| g.absent.iter().any(|s| is_idle(s.who)));
-        let finding = match lacking.min_by_key(|gathering| gathering.absent.len()) {
+        let fewest_then_first = |a: &&Gathering<'a>, b: &&Gathering<'a>| {
+            (a.absent.len().cmp(&b.absent.len())).then(a.op.start.total_cmp(&b.op.start))
+        };
+        let finding = match lacking.min_by(fewest_then_first) {
             Some(gathering) => {
                 let absent = gathering.absent.iter().filter(|seat| is_idle(seat.who));
                 self.missed_collective(gathering, &absent.copied().collect::<Vec<_>>())
             }
-            None => self.missed_message(&idle)?,
+            None => self
+                .missed_message(&idle)
+                .or_else(|| self.missed_set_up(&idle))?,
         };
         Some(finding)
     }
@@ -46,7 +54,8 @@ impl<'a> Hang<'a> {
 
     fn missed_collective(&self, gathering: &Gathering<'a>, absent: &[Seat<'a>]) -> Finding {
         let job = self.job;
-        let Gathering { op, present, .. } = gathering;
+        let op = gathering.op;
+        let present = [&gathering.present[..], &gathering.behind].concat();
         let (on, posters) = (
             job.on_comm(gathering.comm),
             job.names(present.iter().copied()),
@@ -65,6 +74,12 @@ impl<'a> Hang<'a> {
             "{posters} posted it ({}) and waited {waited}.",
             op.arguments(),
         ));
+        if op.graph {
+            finding = finding.because(
+                "A graph's operations are posted only when the GPU gets to the graph, so either \
+                 the CPU or the GPU may be stuck.",
+            );
+        }
         if let [Seat { who, member }] = *absent {
             let name = job.names(absent.iter().copied());
             finding = finding.because(match (member.closed, member.ops.last()) {
@@ -93,9 +108,10 @@ impl<'a> Hang<'a> {
         let job = self.job;
         let direct = self.waits.iter().filter_map(|wait| {
             let (party, what) = match wait.on {
-                Awaited::Partner(partner, op) => {
-                    (partner.into(), format!("the {}", op.other_half()))
-                }
+                Awaited::Partner(partner, op) => (
+                    partner.into(),
+                    format!("the {} #{}", op.other_half(), op.seq),
+                ),
                 Awaited::Message(end, open) => {
                     let half = if end.sends() { "receive" } else { "send" };
                     let what = format!("the {half} of message {}", open.ordinal());
@@ -107,7 +123,15 @@ impl<'a> Hang<'a> {
                 .ok()
                 .map(|_| (wait, party, what))
         });
-        let (wait, party, what) = stats::least(direct, |(wait, ..)| wait.since)?;
+        // Data that never comes says more of where a rank is stuck than data that it never takes.
+        let awaits_data = |wait: &Wait<'a>| match wait.on {
+            Awaited::Partner(_, op) => op.func == Func::Recv,
+            Awaited::Message(end, _) => !end.sends(),
+            _ => false,
+        };
+        let (wait, party, what) = direct.min_by(|(a, ..), (b, ..)| {
+            (awaits_data(b).cmp(&awaits_data(a))).then(a.since.total_cmp(&b.since))
+        })?;
         let (waiter, waited) = (job.short_name(wait.who), words::duration(wait.age()));
         let both_ways = [true, false].map(|s| job[party.who].ends.iter().any(|e| e.sends() == s));
         let certain = matches!(wait.on, Awaited::Partner(..)) || both_ways == [true; 2];
@@ -128,7 +152,11 @@ impl<'a> Hang<'a> {
         Some(finding.because(self.who_waits(idle)))
     }
 
-    fn never_posted<P: Into<Party> + Copy>(&self, summary: String, absent: &[P]) -> Finding {
+    pub(super) fn never_posted<P: Into<Party> + Copy>(
+        &self,
+        summary: String,
+        absent: &[P],
+    ) -> Finding {
         let culprit = self.job.blame(absent);
         let running = absent.iter().all(|&p| !self.job[p.into().who].is_silent());
         let look = match (culprit.pid, &culprit.host) {
@@ -147,7 +175,7 @@ impl<'a> Hang<'a> {
         Finding::new(Kind::NeverPosted, summary, advice).blaming(culprit)
     }
 
-    fn signs_of_life(&self, who: Who) -> String {
+    pub(super) fn signs_of_life(&self, who: Who) -> String {
         match self.is_busy(who) {
             true => "It went on with other communication meanwhile.".to_owned(),
             false => format!(

@@ -3,32 +3,97 @@
 use super::explain::STACKS_ADVICE;
 use super::graph::Ends;
 use super::waits::{Awaited, Gathering, Hang};
-use crate::job::{Job, Seat};
-use crate::summary::Op;
+use crate::checks::habit::{Call, History};
+use crate::job::{Party, Seat, Who};
 use crate::{Finding, Kind, stats};
 
+const ADVICE: &str = "Make all ranks call their communicators in one order. Look for a branch or an \
+    exception that skips a call.";
+/// How many links of a circle are spelled out.
+const SHOWN: usize = 6;
+
 impl<'a> Hang<'a> {
+    /// A circle in which just one rank has left its habit, which needs no stages to tell.
+    pub(super) fn wrong_order(&self, ends: &Ends) -> Option<Finding> {
+        let job = self.job;
+        let departures = ends.circle.iter().filter_map(|&who| {
+            let (called, usual) = History::of(&job[who]).departure()?;
+            Some((who, called, usual))
+        });
+        let (who, called, usual) = stats::sole(departures).filter(|_| ends.circle.len() > 1)?;
+        let party = Seat {
+            who,
+            member: called.member,
+        };
+        let summary = format!(
+            "{} called {} where it usually calls {}, and now the ranks wait for each other.",
+            job.name(party),
+            self.describe(called, called.op.to_string()),
+            self.describe(usual, usual.op.func.to_string()),
+        );
+        let finding = Finding::new(Kind::Deadlock, summary, ADVICE)
+            .blaming(job.blame(&[party]))
+            .because("Every other rank of the circle called what it did in earlier steps.");
+        Some(self.links(ends).into_iter().fold(finding, Finding::because))
+    }
+
     pub(super) fn circle(&self, ends: &Ends) -> Finding {
         let job = self.job;
-        let gatherings = ends
-            .circle_gatherings
-            .iter()
-            .map(|&at| &self.gatherings[at]);
-        let gatherings: Vec<&Gathering<'a>> = gatherings.collect();
-        let full = gatherings.iter().filter(|g| g.absent.is_empty());
-        if let Some(full) = stats::least(full, |gathering| gathering.op.start) {
-            return idle_gpu(job, full).unwrap_or_else(|| {
-                let (op, on) = (full.op, job.on_comm(full.comm));
-                let summary =
-                    format!("Every rank has posted {op}{on}, and all wait for each other.");
-                Finding::new(Kind::CannotTell, summary, STACKS_ADVICE)
-            });
+        let names = job.names(ends.circle.iter().copied());
+        let links = self.links(ends);
+        if links.is_empty() {
+            let summary = match stats::least(self.in_circle(ends), |gathering| gathering.op.start) {
+                Some(Gathering { op, comm, .. }) => {
+                    let on = job.on_comm(comm);
+                    format!("Every rank has posted {op}{on}, and all wait for each other.")
+                }
+                None => format!(
+                    "{names} wait for each other's messages, and the record does not say why."
+                ),
+            };
+            return Finding::new(Kind::CannotTell, summary, STACKS_ADVICE);
         }
-        let in_collectives = gatherings.iter().map(|g| {
-            let (present, absent) = (g.present.iter().copied(), g.absent.iter().copied());
-            let (present, absent, on) =
-                (job.names(present), job.names(absent), job.on_comm(g.comm));
-            format!("{present} posted {}{on}, and {absent} did not.", g.op)
+        let finding = match self.odd_one_out(ends) {
+            Some((party, summary)) => {
+                Finding::new(Kind::Deadlock, summary, ADVICE).blaming(job.blame(&[party]))
+            }
+            None => {
+                let summary = format!("{names} wait for each other in different operations.");
+                Finding::new(Kind::Deadlock, summary, ADVICE)
+            }
+        };
+        links.into_iter().fold(finding, Finding::because)
+    }
+
+    fn in_circle(&self, ends: &Ends) -> Vec<&Gathering<'a>> {
+        Vec::from_iter(
+            ends.circle_gatherings
+                .iter()
+                .map(|&at| &self.gatherings[at]),
+        )
+    }
+
+    fn describe(&self, call: Call<'_>, what: String) -> String {
+        let job = self.job;
+        let Some(comm) = job.comms.iter().find(|comm| comm.id == call.member.comm) else {
+            return what;
+        };
+        let peer = call.op.peer.filter(|_| call.op.is_p2p());
+        let with = (peer.and_then(|peer| job.seat(comm, peer)))
+            .map(|peer| format!(" with {}", job.short_name(peer)));
+        format!("{what}{}{}", with.unwrap_or_default(), job.on_comm(comm))
+    }
+
+    /// A sentence for each wait of the circle that lacks a rank.
+    fn links(&self, ends: &Ends) -> Vec<String> {
+        let job = self.job;
+        let in_collectives = self.in_circle(ends).into_iter().filter_map(|g| {
+            let lacking = g.lacking().next().map(|_| job.names(g.lacking()))?;
+            let (present, on) = (job.names(g.present.iter().copied()), job.on_comm(g.comm));
+            Some(format!(
+                "{present} began {}{on}, and {lacking} did not.",
+                g.op
+            ))
         });
         let in_pairs = self.waits.iter().filter_map(|wait| match wait.on {
             Awaited::Partner(partner, op) if ends.circle.binary_search(&wait.who).is_ok() => {
@@ -40,83 +105,40 @@ impl<'a> Hang<'a> {
             }
             _ => None,
         });
-        let steps: Vec<String> = in_collectives.chain(in_pairs).take(6).collect();
-        let names = job.names(ends.circle.iter().copied());
-        if steps.is_empty() {
-            let summary = format!(
-                "{names} wait for each other's messages, and the record does not say which \
-                 operations those belong to."
-            );
-            return Finding::new(Kind::CannotTell, summary, STACKS_ADVICE);
-        }
-        let advice = "Make all ranks call their communicators in one order. Look for a branch or \
-                      an exception that skips a call.";
-        let finding = match odd_one_out(&gatherings) {
-            Some((seat, missed, instead)) => {
-                let summary = format!(
-                    "{} never posted {}{}, and waits in {}{} instead.",
-                    job.name(seat),
-                    missed.op,
-                    job.on_comm(missed.comm),
-                    instead.op,
-                    job.on_comm(instead.comm),
-                );
-                Finding::new(Kind::Deadlock, summary, advice).blaming(job.blame(&[seat]))
-            }
-            None => {
-                let summary = format!("{names} wait for each other in different operations.");
-                Finding::new(Kind::Deadlock, summary, advice)
-            }
-        };
-        steps.into_iter().fold(finding, Finding::because)
+        in_collectives.chain(in_pairs).take(SHOWN).collect()
     }
-}
 
-/// The rank that alone is absent from one collective, because it alone is in another.
-fn odd_one_out<'g, 'a>(
-    gatherings: &[&'g Gathering<'a>],
-) -> Option<(Seat<'a>, &'g Gathering<'a>, &'g Gathering<'a>)> {
-    let &[a, b] = gatherings else { return None };
-    [(a, b), (b, a)].into_iter().find_map(|(missed, instead)| {
-        let (&[absent], &[present]) = (&missed.absent[..], &instead.present[..]) else {
-            return None;
-        };
-        let outnumbered = missed.present.len() > 1 && instead.absent.len() > 1;
-        (absent.who == present.who && outnumbered).then_some((absent, missed, instead))
-    })
-}
-
-/// The proxy posts receives as soon as an operation is enqueued, but sends need its kernel to run.
-fn idle_gpu(job: &Job, gathering: &Gathering<'_>) -> Option<Finding> {
-    let key = gathering.op.key()?;
-    let (mut begun, mut unbegun) = (Vec::new(), Vec::new());
-    for &seat in &gathering.present {
-        let Some(op) = seat.member.find(key).filter(|op| op.sends_at_once) else {
-            continue;
-        };
-        let alike =
-            |other: &Op| other.sends_at_once && (other.func, other.bytes) == (op.func, op.bytes);
-        let usually_sends =
-            (seat.member.ops.iter()).any(|other| alike(other) && other.ready.is_some());
-        match op.ready {
-            Some(_) => begun.push(seat),
-            None if usually_sends => unbegun.push(seat),
-            None => {}
-        }
+    /// The rank that alone is in one operation, while several others lack it in another.
+    fn odd_one_out(&self, ends: &Ends) -> Option<(Party, String)> {
+        let job = self.job;
+        let gatherings = self.in_circle(ends);
+        let alone = gatherings.iter().filter_map(|instead| {
+            let &[seat] = &instead.present[..] else {
+                return None;
+            };
+            let lacks_it =
+                |g: &&&Gathering<'a>| stats::sole(g.lacking()).is_some_and(|s| s.who == seat.who);
+            let missed = gatherings
+                .iter()
+                .filter(lacks_it)
+                .find(|g| g.present.len() > 1);
+            let mut partners: Vec<Who> = (self.waits.iter())
+                .filter(|wait| matches!(wait.on, Awaited::Partner(p, _) if p.who == seat.who))
+                .map(|wait| wait.who)
+                .collect();
+            partners.sort_unstable();
+            partners.dedup();
+            let missed = match missed {
+                Some(missed) => format!("{}{}", missed.op, job.on_comm(missed.comm)),
+                None if partners.len() > 1 => {
+                    format!("its sends and receives with {}", job.names(partners))
+                }
+                None => return None,
+            };
+            let (name, op, on) = (job.name(seat), instead.op, job.on_comm(instead.comm));
+            let summary = format!("{name} never began {missed}, and waits in {op}{on} instead.");
+            (instead.lacking().count() > 1).then_some((seat.into(), summary))
+        });
+        stats::sole(alone)
     }
-    (!unbegun.is_empty() && unbegun.len() <= begun.len()).then(|| {
-        let (op, on) = (gathering.op, job.on_comm(gathering.comm));
-        let summary = format!(
-            "{} enqueued {op}{on}, but sent nothing for it.",
-            job.group_name(&unbegun)
-        );
-        let advice = "Its GPU is still in earlier work, or has failed. Check `nvidia-smi` and \
-                      `dmesg` on its host, and what it launched before this collective.";
-        Finding::new(Kind::GpuStuck, summary, advice)
-            .blaming(job.blame(&unbegun))
-            .because(format!(
-                "{} sent their first chunks, which in a ring need nothing from any other rank.",
-                job.names(begun)
-            ))
-    })
 }

@@ -14,6 +14,9 @@ const SNAPSHOT_ADVICE: &str = "Run `fabtrace snapshot` on every host of the job 
 pub(super) const STACKS_ADVICE: &str = "Compare the ranks' stacks (`py-spy dump --pid PID`), and look for one \
     whose GPU is idle or has an error (`nvidia-smi`, `dmesg`).";
 
+/// How long the kernel may take to free the memory of a process that was killed.
+const LONGEST_DEATH: Seconds = 2.0;
+
 impl<'a> Hang<'a> {
     /// `None` if those who are waited for are only busy, and the wait is not yet a stall.
     pub(super) fn explain(&self, ends: &Ends) -> Option<Finding> {
@@ -23,8 +26,12 @@ impl<'a> Hang<'a> {
             silence(self.job, &ends.silent)
         } else if let Some(finding) = self.stuck_rail(&stuck) {
             finding
+        } else if !ends.turns.is_empty() && !(1..=ends.turns.len()).contains(&ends.idle.len()) {
+            self.stuck_gpu(&ends.turns)
         } else if !ends.idle.is_empty() {
             return self.absence(&ends.idle);
+        } else if let Some(finding) = self.wrong_order(ends) {
+            finding
         } else if ends.unknown {
             self.off_the_record()
         } else if ends.circle.is_empty() {
@@ -81,8 +88,9 @@ pub(super) fn silence(job: &Job, silent: &[Who]) -> Finding {
     let process = &job[silent[0]];
     let name = job.group_name(silent);
     let mut failures = job.processes.iter().flat_map(|process| &process.failures);
-    let vanished =
-        failures.any(|f| f.peer == Some(process.id) && f.fault == Fault::PeerUnreachable);
+    let vanished = failures.any(|f| {
+        f.peer.is_some_and(|peer| peer.id == process.id) && f.fault == Fault::PeerUnreachable
+    });
     // Its peers would have seen its sockets close at once.
     let connected = process.ends.iter().any(|end| end.closed.is_none()) && !vanished;
     let resume = "Find what stopped it: a debugger, a suspended job or a frozen cgroup. \
@@ -107,6 +115,13 @@ pub(super) fn silence(job: &Job, silent: &[Who]) -> Finding {
             "It called `exit`.",
             failure::DEATH_ADVICE,
         ),
+        _ if process
+            .ended
+            .is_some_and(|(ended, _)| ended - process.alive > LONGEST_DEATH) =>
+        {
+            (Kind::Froze, "froze", "It ended only later.", look)
+        }
+        _ if process.ended.is_some() => (Kind::Died, "died", "It is gone.", failure::DEATH_ADVICE),
         _ if connected => (
             Kind::Froze,
             "froze",
@@ -122,6 +137,9 @@ pub(super) fn silence(job: &Job, silent: &[Who]) -> Finding {
     };
     let summary = format!("{name} {verb} while the rest of the job was running.");
     let before = words::duration(job.end() - process.alive);
+    if silent.len() == job.recorded().count() {
+        return Finding::new(kind, format!("{name} {verb}."), advice).because(how);
+    }
     let its = match silent {
         [_] => "Its heartbeat".to_owned(),
         _ => format!("The heartbeat of {}", job.short_name(silent[0])),

@@ -16,6 +16,8 @@ enum Node {
     Gathering(usize),
     /// The message of this wait, which is stuck between two running processes.
     Wire(usize),
+    /// Between those who listen in vain and those who should dial them.
+    Dialers,
     /// Any rank that is not on record.
     Unknown,
     /// Leads to every blocked process.
@@ -29,6 +31,8 @@ pub(super) struct Ends {
     pub(super) silent: Vec<Who>,
     /// Processes that ran and waited for nothing.
     pub(super) idle: Vec<Who>,
+    /// Indices of the waits of processes that wait for nothing but their own turn.
+    pub(super) turns: Vec<usize>,
     /// Indices of waits for a message that both ends have posted.
     pub(super) wires: Vec<usize>,
     /// Whether some wait leads off the record.
@@ -51,6 +55,13 @@ pub(super) fn ends(hang: &Hang<'_>) -> Ends {
             .iter()
             .for_each(|node| component_of[node.index()] = number);
     }
+    let mut turn_of = vec![None; hang.job.processes.len()];
+    for (at, wait) in hang.waits.iter().enumerate() {
+        let is_older = |other: usize| hang.waits[other].since > wait.since;
+        if matches!(wait.on, Awaited::Turn(..)) && turn_of[wait.who].is_none_or(is_older) {
+            turn_of[wait.who] = Some(at);
+        }
+    }
     let mut ends = Ends::default();
     for (number, nodes) in components.iter().enumerate() {
         let mut successors = nodes.iter().flat_map(|&node| graph.neighbors(node));
@@ -63,8 +74,10 @@ pub(super) fn ends(hang: &Hang<'_>) -> Ends {
             match graph[node] {
                 Node::Process(who) if waits => ends.circle.push(who),
                 Node::Process(who) if hang.fell_silent(who) => ends.silent.push(who),
+                Node::Process(who) if turn_of[who].is_some() => ends.turns.extend(turn_of[who]),
                 Node::Process(who) if hang.is_witness(who) => ends.idle.push(who),
                 Node::Process(_) | Node::Unknown => ends.unknown = true,
+                Node::Dialers => ends.unknown |= !waits,
                 Node::Gathering(at) => ends.circle_gatherings.push(at),
                 Node::Wire(at) => ends.wires.push(at),
                 Node::Start => {}
@@ -74,6 +87,7 @@ pub(super) fn ends(hang: &Hang<'_>) -> Ends {
     for list in [
         &mut ends.silent,
         &mut ends.idle,
+        &mut ends.turns,
         &mut ends.wires,
         &mut ends.circle,
     ] {
@@ -91,19 +105,24 @@ fn build(hang: &Hang<'_>) -> (DiGraph<Node, ()>, NodeIndex) {
     let unknown = graph.add_node(Node::Unknown);
     let start = graph.add_node(Node::Start);
 
+    let dialers = graph.add_node(Node::Dialers);
+    for who in hang.missing_dialers() {
+        graph.add_edge(dialers, processes[who], ());
+    }
+
     let mut gatherings = Vec::new();
     // Of two ranks in one process, one may wait for the other.
     let mut absent_from = vec![Vec::new(); processes.len()];
     for (at, gathering) in hang.gatherings.iter().enumerate() {
         let node = graph.add_node(Node::Gathering(at));
         gatherings.push(node);
-        let full = gathering.absent.is_empty();
+        let full = gathering.lacking().next().is_none();
         // A rank that fell silent holds a collective up even if it had enqueued it.
         let silent = job
             .seats(gathering.comm)
             .filter(|s| hang.fell_silent(s.who));
         let present = gathering.present.iter().filter(|_| full);
-        for seat in silent.chain(present.chain(&gathering.absent).copied()) {
+        for seat in silent.chain(present.copied()).chain(gathering.lacking()) {
             graph.add_edge(node, processes[seat.who], ());
         }
         if full && gathering.incomplete {
@@ -115,7 +134,23 @@ fn build(hang: &Hang<'_>) -> (DiGraph<Node, ()>, NodeIndex) {
     for (at, wait) in hang.waits.iter().enumerate() {
         let target = match wait.on {
             Awaited::Gathering(at) => gatherings[at],
-            Awaited::Partner(partner, _) => processes[partner.who],
+            Awaited::Partner(seat, _) | Awaited::Half(seat) | Awaited::Turn(seat, _) => {
+                processes[seat.who]
+            }
+            Awaited::Unrecorded(who) => who.map_or(unknown, |who| processes[who]),
+            Awaited::SetUp(set_up) => match set_up.peer {
+                Some(peer)
+                    if hang.is_witness(job.who(peer)) && job[job.who(peer)].has_open_work() =>
+                {
+                    graph.add_node(Node::Wire(at))
+                }
+                Some(peer) => processes[job.who(peer)],
+                None => dialers,
+            },
+            Awaited::Flow(route) if hang.is_witness(route.from.who) => {
+                graph.add_node(Node::Wire(at))
+            }
+            Awaited::Flow(route) => processes[route.from.who],
             Awaited::Wire(end, _) if hang.is_witness(job.peer(end)) => {
                 graph.add_node(Node::Wire(at))
             }
@@ -123,7 +158,7 @@ fn build(hang: &Hang<'_>) -> (DiGraph<Node, ()>, NodeIndex) {
         };
         let on_itself = match wait.on {
             Awaited::Gathering(at) => absent_from[wait.who].contains(&at),
-            _ => false,
+            on => matches!(on, Awaited::Turn(..)),
         };
         if !on_itself {
             graph.add_edge(processes[wait.who], target, ());

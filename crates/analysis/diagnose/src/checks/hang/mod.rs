@@ -1,31 +1,50 @@
 //! Who a job that has stopped is waiting for.
 //!
-//! [`waits`] lists what each process waits for, [`graph`] follows those waits to where they end,
+//! [`fronts`] finds the operations that block, [`waits`] lists what each process waits for, [`graph`] follows those waits to where they end,
 //! and [`explain`] says what is there. All of it is about the time before the first error, since
 //! a watchdog that ends a hang is not its cause.
 
 mod absence;
 mod circle;
 mod explain;
+mod fronts;
+mod gather;
+mod gpu;
 mod graph;
+mod start;
+mod unexplained;
 mod waits;
 mod wire;
 
 use fabtrace_records::Liveness;
 
-use crate::Finding;
 use crate::job::{Job, Who};
+use crate::{Finding, Kind};
+
+use explain::silence;
+pub(super) use unexplained::unexplained;
 
 pub(super) fn find(job: &Job) -> Option<Finding> {
     let hang = waits::Hang::find(job).and_then(|hang| hang.explain(&graph::ends(&hang)));
-    hang.or_else(|| stopped(job))
+    match hang {
+        Some(hang) if hang.kind != Kind::CannotTell => Some(hang),
+        hang => stopped(job)
+            .or(hang)
+            .or_else(|| start::absent_from_init(job)),
+    }
 }
 
 /// A stopped process is a finding even before anyone is seen to wait for it.
 fn stopped(job: &Job) -> Option<Finding> {
-    let end = job.end();
-    let stopped = (job.recorded())
-        .filter(|(_, p)| p.liveness == Liveness::Stopped && end - p.alive >= p.patience);
+    let stopped = job
+        .recorded()
+        .filter(|(_, process)| match process.liveness {
+            Liveness::Stopped => true,
+            Liveness::Running => {
+                process.gaps.is_empty() && process.taken - process.alive > 2.0 * process.patience
+            }
+            _ => false,
+        });
     let stopped: Vec<Who> = stopped.map(|(who, _)| who).collect();
-    (!stopped.is_empty()).then(|| explain::silence(job, &stopped))
+    (!stopped.is_empty()).then(|| silence(job, &stopped))
 }

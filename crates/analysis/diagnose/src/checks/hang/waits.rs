@@ -1,11 +1,12 @@
 //! What each process waits for, and since when.
 
 use fabtrace_sink::event::Func;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
+use super::fronts;
 use crate::checks::failure;
-use crate::job::{Comm, Job, Seat, Who};
-use crate::summary::{Coverage, End, Member, Op, Open, SILENCE};
+use crate::job::{Comm, Job, Route, Seat, Who};
+use crate::summary::{Coverage, End, Op, Open, SILENCE, SetUp, Stage};
 use crate::{Seconds, stats};
 
 /// No working fabric moves fewer bytes a second.
@@ -16,11 +17,21 @@ const SLOWEST_FABRIC: f64 = 1e8;
 pub(super) struct Gathering<'a> {
     pub(super) comm: &'a Comm,
     pub(super) op: &'a Op,
-    /// The ranks that have posted it and not finished it.
+    /// The ranks that are in it.
     pub(super) present: Vec<Seat<'a>>,
+    /// Those that have posted it, and whose GPU has not got to it.
+    pub(super) behind: Vec<Seat<'a>>,
+    /// Those that have not posted it.
     pub(super) absent: Vec<Seat<'a>>,
     /// Whether some rank has no record that could say.
     pub(super) incomplete: bool,
+}
+
+impl<'a> Gathering<'a> {
+    /// The ranks that it waits for.
+    pub(super) fn lacking(&self) -> impl Iterator<Item = Seat<'a>> {
+        self.absent.iter().chain(&self.behind).copied()
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -29,10 +40,19 @@ pub(super) enum Awaited<'a> {
     Gathering(usize),
     /// The peer has not posted its half of this P2p operation.
     Partner(Seat<'a>, &'a Op),
+    /// This rank has posted its half of a P2p operation, and has not finished it.
+    Half(Seat<'a>),
+    /// A rank whose record is missing, or of no use.
+    Unrecorded(Option<Who>),
+    /// No other rank: its own GPU has not begun this operation, or NCCL has not enqueued it.
+    Turn(Seat<'a>, &'a Op),
     /// The peer has not posted its half of this message.
     Message(&'a End, Open),
     /// Both have posted their halves.
     Wire(&'a End, Open),
+    /// The same, over any transport.
+    Flow(Route<'a>),
+    SetUp(&'a SetUp),
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -74,17 +94,20 @@ impl<'a> Hang<'a> {
             current: current(job),
             first_error: failure::first(job).map_or(f64::MAX, |(_, failure)| failure.time),
         };
-        for comm in job.numbered_comms() {
-            hang.gather(comm);
-            hang.pair_up(comm);
-        }
+        hang.follow_operations(&fronts::all(job, &hang.current));
         hang.follow_messages();
+        hang.follow_flows();
+        hang.follow_set_ups();
         let blocked = hang.waits.iter().filter(|wait| wait.blocked);
         hang.onset = stats::max(blocked.map(|wait| wait.since))?;
         let mut waits = std::mem::take(&mut hang.waits);
         waits.retain(|wait| hang.is_witness(wait.who));
         hang.waits = waits;
         Some(hang)
+    }
+
+    pub(super) fn is_current(&self, who: Who) -> bool {
+        self.current[who]
     }
 
     /// Whether the process ran, and is fully on record, well into the hang.
@@ -107,14 +130,21 @@ impl<'a> Hang<'a> {
     }
 
     /// Notes a wait, unless it is too young to be part of a hang.
-    fn wait(&mut self, who: Who, on: Awaited<'a>, since: Seconds, ended: Option<Seconds>) {
+    pub(super) fn wait(
+        &mut self,
+        who: Who,
+        on: Awaited<'a>,
+        since: Seconds,
+        ended: Option<Seconds>,
+    ) {
         let process = &self.job[who];
         let until = self.horizon(who).min(ended.unwrap_or(f64::MAX));
         let quiet_since = since.max(process.active);
         let quiet = until - quiet_since >= process.patience;
         let stalled = until - since >= process.stall_after;
         // A small send over NVLink ends before its receive is posted, and that is not recorded.
-        let may_have_ended = matches!(on, Awaited::Partner(_, op) if op.func == Func::Send);
+        let may_have_ended = matches!(on, Awaited::Partner(_, op)
+            if op.func == Func::Send && op.stage == Stage::Untracked);
         if until - since >= process.patience / 2.0 {
             self.waits.push(Wait {
                 who,
@@ -126,129 +156,19 @@ impl<'a> Hang<'a> {
         }
     }
 
-    /// Finds the collective that holds a communicator up.
-    ///
-    /// Ranks enqueue ahead of their GPUs, each by a different number of operations. So an operation
-    /// that all have posted and whose messages are stuck comes before one that some have not.
-    fn gather(&mut self, comm: &'a Comm) {
-        let job = self.job;
-        let seats: Vec<Seat<'a>> = job.seats(comm).filter(|s| self.current[s.who]).collect();
-        let mut posted_by_all = FxHashMap::default();
-        let mut all_have_posted = |op: &Op| {
-            let fewest = || seats.iter().map(|s| s.member.posted(op.func, None)).min();
-            Some(op.seq) < *posted_by_all.entry(op.func).or_insert_with(fewest)
-        };
-        let stuck = seats.iter().flat_map(|&seat| self.stuck_collectives(seat));
-        let stuck: Vec<&Op> = stuck.collect();
-        let stuck_in_full = stuck.iter().copied().filter(|op| all_have_posted(op));
-        let op = stuck_in_full.min_by_key(|op| op.seq).or_else(|| {
-            // A recorder that was switched on late does not know what came before.
-            let recording = stats::max(seats.iter().map(|seat| job[seat.who].started))? - SILENCE;
-            let firsts = seats.iter().filter_map(|seat| {
-                let mut ops = seat.member.ops.iter();
-                ops.find(|op| op.key().is_some() && op.start >= recording && !all_have_posted(op))
-            });
-            stats::least(firsts, |op| op.start)
-        });
-        let Some(op) = op else { return };
-
-        let key = (op.func, op.seq);
-        let (mut present, absent): (Vec<Seat<'a>>, _) =
-            (seats.iter()).partition(|seat| seat.member.posted(op.func, None) > op.seq);
-        present.retain(|seat| !seat.member.find(key).is_some_and(|op| op.done));
-        if present.is_empty() {
-            return;
-        }
-        let on = Awaited::Gathering(self.gatherings.len());
-        for &Seat { who, member } in &present {
-            let posted = member.find(key).unwrap_or(op).start;
-            self.wait(who, on, posted.max(last_progress(member)), member.closed);
-        }
-        self.gatherings.push(Gathering {
-            comm,
-            op,
-            incomplete: seats.len() < comm.size as usize,
-            present,
-            absent,
-        });
-    }
-
-    /// The collectives of which this rank has had a message open for a while.
-    fn stuck_collectives(&self, seat: Seat<'a>) -> impl Iterator<Item = &'a Op> {
-        let process = &self.job[seat.who];
-        let before = self.horizon(seat.who) - process.patience / 2.0;
-        process.ends.iter().filter_map(move |end| {
-            let open = (end.unfinished).filter(|open| open.started.max(end.progress) <= before)?;
-            let mut ops = seat.member.ops.iter().rev();
-            ops.find(|op| op.id == open.op && op.key().is_some())
-        })
-    }
-
-    /// Finds P2p operations whose other half has not been posted, over any transport.
-    fn pair_up(&mut self, comm: &'a Comm) {
-        let job = self.job;
-        for seat in job.seats(comm) {
-            let unfinished = |op: &&Op| op.is_p2p() && !op.graph && !op.done;
-            let mut seen = Vec::new();
-            for op in seat.member.ops.iter().filter(unfinished) {
-                let Some(partner) = op.peer.and_then(|peer| job.seat(comm, peer)) else {
-                    continue;
-                };
-
-                let known = self.current[seat.who] && self.current[partner.who];
-                if known
-                    && op.start >= job[partner.who].started - SILENCE
-                    && !seen.contains(&(op.func, op.peer))
-                    && partner
-                        .member
-                        .posted(op.other_half(), Some(seat.member.rank))
-                        <= op.seq
-                {
-                    seen.push((op.func, op.peer));
-                    let since = op.start.max(last_progress(seat.member));
-                    self.wait(
-                        seat.who,
-                        Awaited::Partner(partner, op),
-                        since,
-                        seat.member.closed,
-                    );
-                }
-            }
-        }
-    }
-
-    /// Adds the open messages that no missing operation explains.
+    /// Adds the messages that are stuck on the wire, and those that belong to no known operation.
     fn follow_messages(&mut self) {
         let job = self.job;
-        let mut explained = vec![Vec::new(); job.processes.len()];
-        for gathering in self.gatherings.iter().filter(|g| !g.absent.is_empty()) {
-            for seat in &gathering.present {
-                let pending = seat.member.ops.iter().filter(|op| !op.done && !op.is_p2p());
-                explained[seat.who].extend(pending.map(|op| op.id));
-            }
-        }
-        for wait in &self.waits {
-            if let Awaited::Partner(
-                _,
-                op @ Op {
-                    func: Func::Recv, ..
-                },
-            ) = wait.on
-            {
-                explained[wait.who].push(op.id);
-            }
-        }
         for (who, process) in job.recorded() {
+            let ops = process.members.iter().flat_map(|member| &member.ops);
+            let known: FxHashSet<u64> = ops.filter(|op| op.is_open()).map(|op| op.id).collect();
             for end in &process.ends {
-                let Some(open) = end.unfinished else { continue };
-                if !self.current[who] || explained[who].contains(&open.op) {
+                let Some(open) = end.unfinished.filter(|_| self.current[who]) else {
                     continue;
-                }
+                };
                 let since = open.started.max(end.progress);
-                match job
-                    .other_end(end)
-                    .filter(|other| other.has_posted(open.msg))
-                {
+                match (job.other_end(end)).filter(|other| other.has_posted(open.msg)) {
+                    None if known.contains(&open.op) => {}
                     None => self.wait(who, Awaited::Message(end, open), since, open.ended),
                     Some(other) => {
                         let posted = other.unfinished.map_or(since, |theirs| theirs.started);
@@ -260,10 +180,38 @@ impl<'a> Hang<'a> {
             }
         }
     }
-}
 
-fn last_progress(member: &Member) -> Seconds {
-    stats::max(member.ops.iter().filter_map(|op| op.end)).unwrap_or_default()
+    /// Adds the steps that are stuck in another transport than ours, which says more of its own.
+    fn follow_flows(&mut self) {
+        let job = self.job;
+        for route in job.numbered_comms().flat_map(|comm| job.routes(comm)) {
+            let Route {
+                from,
+                to,
+                sender,
+                receiver,
+            } = route;
+            let is_stuck = sender.ready.min(receiver.ready) > sender.done.min(receiver.done);
+            let is_ours = !job[to.who].ends.is_empty();
+            if is_stuck
+                && !is_ours
+                && !receiver.is_over
+                && self.current[from.who]
+                && self.current[to.who]
+            {
+                let since = sender.moved().max(receiver.moved());
+                self.wait(to.who, Awaited::Flow(route), since, to.member.closed);
+            }
+        }
+    }
+
+    fn follow_set_ups(&mut self) {
+        for (who, process) in self.job.recorded() {
+            for set_up in &process.set_ups {
+                self.wait(who, Awaited::SetUp(set_up), set_up.since, None);
+            }
+        }
+    }
 }
 
 /// A dump from an earlier stall says nothing of now. Its peers show that by having gone on.

@@ -1,51 +1,141 @@
-//! Messages that both ends have posted, and that do not arrive.
+//! Data that both ends are ready for, and that does not arrive.
 
 use super::waits::{Awaited, Hang, Wait};
-use crate::checks::rails;
+use crate::checks::links::PATH_ADVICE;
 use crate::job::{Job, Who};
 use crate::summary::{End, Open};
-use crate::{Finding, Kind, words};
+use crate::{Finding, Kind, stats, words};
+
+/// A path on which nothing moves.
+#[derive(Debug)]
+struct Stuck {
+    from: Who,
+    to: Who,
+    /// The sender's device and rail.
+    rail: Option<(u32, u8)>,
+    though: String,
+}
 
 impl<'a> Hang<'a> {
     pub(super) fn stuck_rail(&self, stuck: &[&Wait<'a>]) -> Option<Finding> {
         let job = self.job;
-        let paths = stuck.iter().filter_map(|wait| match wait.on {
-            Awaited::Wire(end, open) if end.sends() => Some((wait.who, job.peer(end), end, open)),
-            Awaited::Wire(end, open) => Some((job.peer(end), wait.who, end, open)),
-            _ => None,
-        });
-        let paths: Vec<(Who, Who, &End, Open)> = paths.collect();
-        let &(from, to, end, open) = paths.first()?;
-        let rail = paths
-            .iter()
-            .find_map(|&(_, _, end, open)| lost_rail(job, end, open));
-        let shared = [from, to]
-            .into_iter()
-            .find(|who| paths.iter().all(|p| [p.0, p.1].contains(who)));
-        let on = rail.map(|rail| format!(" on {}", job.rail_name(from, end.open.dev, rail)));
-        let summary = format!(
-            "Nothing arrives{} from {} to {}, though both have posted message {}.",
-            on.unwrap_or_default(),
-            job.name(from),
-            job.name(to),
-            open.ordinal(),
+        let mut paths: Vec<Stuck> = stuck.iter().filter_map(|wait| path(job, wait)).collect();
+        paths.sort_by_key(|path| (path.from, path.to, path.rail.is_none()));
+        paths.dedup_by_key(|path| (path.from, path.to));
+        let first = paths.first()?;
+        let rail = paths.iter().find_map(|path| path.rail);
+        let touches_all =
+            |is_it: &dyn Fn(Who) -> bool| paths.iter().all(|p| is_it(p.from) || is_it(p.to));
+        let ends = [first.from, first.to];
+        let shared = stats::sole(
+            ends.into_iter()
+                .filter(|&end| touches_all(&|who| who == end)),
         );
-        let mut pairs: Vec<(Who, Who)> = paths.iter().map(|path| (path.0, path.1)).collect();
-        pairs.sort_unstable();
-        pairs.dedup();
-        let pairs = (pairs.into_iter())
-            .map(|(from, to)| format!("{} to {}", job.short_name(from), job.short_name(to)));
-        let mut culprit = job.blame(shared.as_slice());
-        culprit.rail = rail;
-        Some(
-            Finding::new(Kind::StuckRail, summary, rails::PATH_ADVICE)
-                .blaming(culprit)
-                .because(format!(
-                    "Stuck while both ends ran: {}.",
-                    words::list(pairs)
-                )),
-        )
+        let on_one_host = |&end: &Who| touches_all(&|who| job[who].host == job[end].host);
+        let shared_host = stats::sole(ends.into_iter().filter(on_one_host));
+
+        let on = |who| rail.map(|(dev, rail)| format!(" on {}", job.rail_name(who, dev, rail)));
+        let blame = |who| job.blame_rail(who, rail.map_or(0, |r| r.0), rail.map(|r| r.1));
+        let is_one_pair = paths
+            .iter()
+            .all(|p| ends.contains(&p.from) && ends.contains(&p.to));
+        let (culprit, summary) = match (shared, shared_host) {
+            (Some(who), _) => {
+                let way = match (
+                    paths.iter().any(|p| p.from == who),
+                    paths.iter().any(|p| p.to == who),
+                ) {
+                    (true, true) => "to or from",
+                    (true, false) => "from",
+                    (false, _) => "to",
+                };
+                let on = on(who).unwrap_or_default();
+                (
+                    blame(who),
+                    format!("Nothing gets through{on} {way} {}.", job.name(who)),
+                )
+            }
+            (None, Some(who)) if !is_one_pair => {
+                let host = job[who].host.clone();
+                let summary = format!(
+                    "Nothing gets through to or from {}.",
+                    host.as_deref().unwrap_or("one host")
+                );
+                (
+                    crate::Culprit {
+                        host,
+                        ..Default::default()
+                    },
+                    summary,
+                )
+            }
+            _ => {
+                let (from, to) = (job.name(first.from), job.name(first.to));
+                let (on, though) = (on(first.from).unwrap_or_default(), &first.though);
+                let mut culprit = crate::Culprit::default();
+                if is_one_pair {
+                    culprit = blame(first.from);
+                    culprit.far_end = job.far_end(first.to);
+                }
+                (
+                    culprit,
+                    format!("Nothing arrives{on} from {from} to {to}, though {though}."),
+                )
+            }
+        };
+        let pairs = (paths.iter())
+            .map(|p| format!("{} to {}", job.short_name(p.from), job.short_name(p.to)));
+        let finding = Finding::new(Kind::StuckRail, summary, PATH_ADVICE)
+            .blaming(culprit)
+            .because(format!(
+                "Stuck while both ends ran: {}.",
+                words::list(pairs)
+            ));
+        Some(match is_one_pair {
+            true => finding.because("The fault may be at either end, or between them."),
+            false => finding,
+        })
     }
+}
+
+fn path(job: &Job, wait: &Wait<'_>) -> Option<Stuck> {
+    let (from, to, rail, though) = match wait.on {
+        Awaited::Wire(end, open) => {
+            let (from, to, dev) = match end.sends() {
+                true => (wait.who, job.peer(end), end.open.dev),
+                false => (job.peer(end), wait.who, end.open.peer_dev),
+            };
+            let rail = lost_rail(job, end, open).map(|rail| (dev, rail));
+            (
+                from,
+                to,
+                rail,
+                format!("both have posted message {}", open.ordinal()),
+            )
+        }
+        Awaited::Flow(route) => {
+            let channel = route.sender.key.channel;
+            let though =
+                format!("on channel {channel} the one has data ready and the other a buffer");
+            (route.from.who, route.to.who, None, though)
+        }
+        Awaited::SetUp(set_up) => {
+            let peer = job.who(set_up.peer?);
+            let (from, to) = if set_up.dials {
+                (wait.who, peer)
+            } else {
+                (peer, wait.who)
+            };
+            (from, to, None, "both are trying to connect".to_owned())
+        }
+        _ => return None,
+    };
+    Some(Stuck {
+        from,
+        to,
+        rail,
+        though,
+    })
 }
 
 /// The one rail on which the message has not left, or has left and not landed.

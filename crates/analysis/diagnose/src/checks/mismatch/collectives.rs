@@ -1,16 +1,15 @@
-//! Ranks that called different collectives, or the same one with different sizes.
+//! Ranks that called different collectives, or the same one with different sizes or datatypes.
 
 use std::collections::BTreeMap;
 
 use fabtrace_sink::event::Func;
 use rustc_hash::FxHashMap;
 
+use super::ADVICE;
+use crate::checks::habit;
 use crate::job::{Comm, Job, Seat};
 use crate::summary::Op;
-use crate::{Finding, Kind, stats, words};
-
-const ADVICE: &str = "Every rank must call the same collectives in the same order, with the same \
-    sizes. Look for a branch, an exception or a tensor shape that depends on the rank or its data.";
+use crate::{Finding, Kind, Seconds, stats, words};
 
 /// A place in a communicator's order of collectives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,7 +22,7 @@ enum Place {
 }
 
 /// What must be the same on every rank.
-type Call = (Func, u64, u64, Option<i32>);
+type Call<'a> = (Func, u64, u64, &'a str, Option<i32>);
 
 /// One rank's operation, by its index.
 #[derive(Debug, Clone, Copy)]
@@ -43,12 +42,15 @@ impl<'a> Called<'a> {
     }
 }
 
-fn call(op: &Op) -> Call {
-    (op.func, op.seq, op.bytes, op.peer)
+fn call(op: &Op) -> Call<'_> {
+    (op.func, op.seq, op.bytes, op.datatype.as_str(), op.peer)
 }
 
-/// The earliest disagreement. It need not stop the job: NCCL moves whatever bytes line up.
-pub(super) fn find(job: &Job) -> Option<Finding> {
+/// The earliest disagreement, and when it was posted.
+pub(super) fn find(job: &Job) -> Option<(Seconds, Finding)> {
+    let began = |calls: &[Called<'_>]| {
+        stats::min(calls.iter().map(|called| called.op().start)).unwrap_or_default()
+    };
     let disagreements = job.numbered_comms().flat_map(|comm| {
         let mut first_calls = FxHashMap::default();
         let mut disputed = BTreeMap::<Place, Vec<Called<'_>>>::new();
@@ -66,13 +68,9 @@ pub(super) fn find(job: &Job) -> Option<Finding> {
         disputed.into_values().map(move |calls| (comm, calls))
     });
     // Of two views of one disagreement, the one with more ranks in it is the fuller.
-    let (comm, calls) = disagreements.min_by(|(_, a), (_, b)| {
-        let began = |calls: &[Called<'_>]| {
-            stats::min(calls.iter().map(|called| called.op().start)).unwrap_or_default()
-        };
-        began(a).total_cmp(&began(b)).then(b.len().cmp(&a.len()))
-    })?;
-    Some(describe(job, comm, &calls))
+    let (comm, calls) = disagreements
+        .min_by(|(_, a), (_, b)| began(a).total_cmp(&began(b)).then(b.len().cmp(&a.len())))?;
+    Some((began(&calls), describe(job, comm, &calls)))
 }
 
 /// Each rank's collectives, under every place that is known for them.
@@ -94,7 +92,7 @@ fn calls<'a>(job: &'a Job, comm: &'a Comm) -> Vec<(Place, Called<'a>)> {
 }
 
 fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
-    let mut camps = BTreeMap::<Call, Vec<Called<'_>>>::new();
+    let mut camps = BTreeMap::<Call<'_>, Vec<Called<'_>>>::new();
     for &called in calls {
         camps.entry(call(called.op())).or_default().push(called);
     }
@@ -102,16 +100,25 @@ fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
     camps.sort_by_key(|camp| std::cmp::Reverse(camp.len()));
     let names = |camp: &[Called<'_>]| job.names(camp.iter().map(|called| called.seat));
     let what = |called: &Called<'_>| format!("{} ({})", called.op(), called.op().arguments());
-    let (most, others) = (&camps[0], &camps[1..]);
     let on = job.on_comm(comm);
 
     // Ranks that are not on record may have sided with the few.
-    if most.len() * 2 <= comm.size as usize {
+    let has_majority = camps[0].len() * 2 > comm.size as usize;
+    let by_habit = match &camps[..] {
+        [a, b] if !has_majority && calls.len() == comm.size as usize => {
+            habit::sole_unusual(&[a[0], b[0]].map(|one| (&job[one.seat.who], one.op())))
+        }
+        _ => None,
+    };
+    if let Some(odd) = by_habit {
+        camps.swap(odd, 1);
+    } else if !has_majority {
         let sides = (camps.iter()).map(|camp| format!("{} called {}", names(camp), what(&camp[0])));
         let summary = format!("The ranks disagree{on}: {}.", words::list(sides));
         return Finding::new(Kind::Mismatch, summary, ADVICE)
             .because("No side has a majority of the ranks, so none is named as wrong.");
     }
+    let (most, others) = (&camps[0], &camps[1..]);
     let odd: Vec<Seat<'_>> = others.iter().flatten().map(|called| called.seat).collect();
     let odd_calls = words::list(others.iter().map(|camp| what(&camp[0])));
     let summary = format!(
@@ -121,6 +128,9 @@ fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
         what(&most[0]),
     );
     let mut finding = Finding::new(Kind::Mismatch, summary, ADVICE).blaming(job.blame(&odd));
+    if by_habit.is_some() {
+        finding = finding.because("Only that call differs from what its rank called there before.");
+    }
     let earlier = &most[0].seat.member.ops[..most[0].at];
     if let Some(agreed) = earlier.iter().rfind(|op| op.key().is_some()) {
         finding = finding.because(format!("The last collective before it was {agreed}."));

@@ -1,0 +1,65 @@
+//! What keeps a job from being called healthy, where no cause was found.
+
+use super::explain::STACKS_ADVICE;
+use crate::job::{Job, Who};
+use crate::summary::Process;
+use crate::{Finding, Kind, Seconds, stats, words};
+
+/// A job that has been idle for longer than it ever worked may be stuck in its start, once that is
+/// this long.
+const IDLE_AT_START: Seconds = 3.0;
+
+pub(in crate::checks) fn unexplained(job: &Job) -> Option<Finding> {
+    open_too_long(job).or_else(|| idle_too_long(job))
+}
+
+fn quiet(process: &Process) -> Seconds {
+    process.seen() - process.active
+}
+
+fn open_too_long(job: &Job) -> Option<Finding> {
+    // While some ranks work, the others may be waiting their turn.
+    let all_quiet = job
+        .recorded()
+        .all(|(_, p)| quiet(p) >= p.patience || p.is_silent());
+    let stuck = job.recorded().filter(|(_, process)| {
+        let limit = if all_quiet {
+            process.patience
+        } else {
+            process.stall_after
+        };
+        let has_left =
+            !process.members.is_empty() && process.members.iter().all(|m| m.closed.is_some());
+        process.has_open_work() && quiet(process) >= limit && !has_left
+    });
+    let stuck: Vec<Who> = stuck.map(|(who, _)| who).collect();
+    let longest = stats::max(stuck.iter().map(|&who| quiet(&job[who])))?;
+    let summary = format!(
+        "{} had work open for up to {} with nothing moving, and the record does not show why.",
+        job.names(stuck),
+        words::duration(longest),
+    );
+    Some(Finding::new(Kind::CannotTell, summary, STACKS_ADVICE))
+}
+
+fn idle_too_long(job: &Job) -> Option<Finding> {
+    let has_worked = |p: &Process| {
+        p.members
+            .iter()
+            .any(|m| m.closed.is_none() && !m.ops.is_empty())
+    };
+    let idle = job.recorded().map(|(_, process)| {
+        let limit = (process.active - process.started).clamp(0.0, process.stall_after);
+        let is_idle = quiet(process) >= limit.max(IDLE_AT_START).max(process.patience);
+        (has_worked(process) && is_idle).then(|| quiet(process))
+    });
+    let idle = stats::min(idle.collect::<Option<Vec<_>>>()?)?;
+    let summary = format!(
+        "No rank has communicated for {}, and none is seen to wait for another.",
+        words::duration(idle)
+    );
+    Some(Finding::new(Kind::CannotTell, summary, STACKS_ADVICE).because(
+        "Long work outside NCCL looks like this. So does a hang outside it, or in the making of a \
+         communicator, or in a kernel whose end NCCL does not report.",
+    ))
+}

@@ -1,0 +1,158 @@
+//! Ranks that keep the others waiting, again and again.
+//!
+//! The ranks of a job move in step, and each spends its time either in NCCL's kernels, where it
+//! waits for others, or at rest from them, doing its own work. So the rank that rests the most sets
+//! the pace, and the job would gain what it rests more than the next. A rank that is only kept
+//! waiting elsewhere rests no more than the others, and no clocks need to agree.
+
+mod messages;
+mod survey;
+
+pub(super) use messages::{by_idleness, not_polling};
+pub(crate) use survey::{Standing, Survey};
+
+use crate::job::{Job, Who};
+use crate::words::{self, agree};
+use crate::{Finding, Kind, Seconds, stats};
+
+const ADVICE: &str = "Check its data loader and CPU load, and its GPU's clocks and temperature \
+    (`nvidia-smi -q -d PERFORMANCE`).";
+/// How often something must happen to be no accident.
+const MIN_TIMES: u64 = 6;
+/// A scheduler can disfavour one rank for a while, but a straggler has cost more than this in all.
+const MIN_TOTAL: Seconds = 0.5;
+/// The least share of the job's time that a straggler costs. It is under a tenth, so that one who
+/// costs a tenth is found despite the noise.
+const MIN_COST: f64 = 0.08;
+/// What is added to that where all ranks always wait for a core.
+const STARVED_COST: f64 = 0.1;
+
+/// What the ranks' rests show.
+#[derive(Debug)]
+pub(super) struct Lateness {
+    pub(super) survey: Survey,
+    pub(super) finding: Option<Finding>,
+    pub(super) notes: Vec<String>,
+}
+
+/// The error says why the ranks cannot be compared.
+pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
+    let starved = stats::median(job.recorded().map(|(_, process)| process.starvation()));
+    let least = MIN_COST + STARVED_COST * starved.unwrap_or_default();
+    let mut surveys = survey::all(job)?;
+    let late = surveys
+        .iter()
+        .enumerate()
+        .filter_map(|(at, survey)| Some((at, leaders(survey, least)?)));
+    // The longest time for which it holds is the best evidence.
+    let (at, few) = { late }.next().unwrap_or((0, 0));
+    let survey = surveys.swap_remove(at);
+    let mut notes = Vec::from_iter(chores(job, &survey));
+    let late: Vec<Who> = survey.standings[..few]
+        .iter()
+        .map(|standing| standing.who)
+        .collect();
+    let finding = match few {
+        0 => None,
+        _ if is_by_design(job, &late) => {
+            notes.push(format!(
+                "{} have {} more work of their own than the other ranks, as when a pipeline's \
+                 stages are uneven.",
+                job.names(late),
+                words::percent(survey.cost(few)),
+            ));
+            None
+        }
+        _ => Some(describe(job, &survey, &late)),
+    };
+    Ok(Lateness {
+        survey,
+        finding,
+        notes,
+    })
+}
+
+/// How many ranks rest so much more than all the others that it costs at least `least`.
+fn leaders(survey: &Survey, least: f64) -> Option<usize> {
+    let is_costly = |&few: &usize| {
+        let cost = survey.cost(few);
+        cost >= least && cost * survey.span >= MIN_TOTAL
+    };
+    let few = (1..=survey.standings.len() / 2).find(is_costly)?;
+    // One that seldom communicates rests much, and may hold nobody up.
+    let usual = stats::median(survey.standings.iter().map(|s| s.operations as f64))?;
+    let takes_part = |standing: &Standing| standing.operations as f64 >= usual / 4.0;
+    survey.standings[..few]
+        .iter()
+        .all(takes_part)
+        .then_some(few)
+}
+
+/// Whether these ranks have a part of the job to themselves, and no host in common.
+fn is_by_design(job: &Job, late: &[Who]) -> bool {
+    let fills = |comm: &crate::job::Comm| {
+        comm.size > 1 && job.seats(comm).all(|seat| late.contains(&seat.who))
+    };
+    let is_large_part = late.len() * 4 > job.processes.len();
+    late.len() > 1
+        && job.blame(late).host.is_none()
+        && (is_large_part || job.comms.iter().any(fills))
+}
+
+fn describe(job: &Job, survey: &Survey, late: &[Who]) -> Finding {
+    let (worst, next) = (&survey.standings[0], &survey.standings[late.len()]);
+    let cost = survey.cost(late.len());
+    let (part, evidence, advice) = match (
+        worst.cpu * 2.0 > worst.late,
+        worst.gpu * 2.0 > worst.late,
+    ) {
+        (true, _) => (
+            "the CPU",
+            "The time goes before it enqueues the next operation.",
+            "Check its data loader, garbage collector and CPU load. If it waits for its GPU there, \
+             check that GPU's clocks too.",
+        ),
+        (_, true) => (
+            "the GPU",
+            "It enqueues in time, and the time goes before its GPU begins the operation.",
+            "Check its GPU's clocks and temperature (`nvidia-smi -q -d PERFORMANCE`), and whether \
+             it is given more to compute.",
+        ),
+        _ => (
+            "the CPU or the GPU",
+            "The record cannot tell the two apart, as under a CUDA graph.",
+            ADVICE,
+        ),
+    };
+    let summary = format!(
+        "{} {} late again and again, on {part}, which costs the job {} of its time.",
+        job.group_name(late),
+        agree(late.len(), "is", "are"),
+        words::percent(cost),
+    );
+    Finding::new(Kind::Straggler, summary, advice)
+        .blaming(job.blame(late))
+        .because(format!(
+            "In the last {}, {} spent {} of the time outside NCCL's kernels, and no other rank \
+             more than {}.",
+            words::duration(survey.span),
+            job.short_name(worst.who),
+            words::percent(worst.rest),
+            words::percent(next.rest),
+        ))
+        .because(evidence)
+}
+
+fn chores(job: &Job, survey: &Survey) -> Option<String> {
+    let usual = stats::median(survey.standings.iter().map(|standing| standing.pauses))?;
+    let most = stats::least(&survey.standings, |standing| -standing.pauses)?;
+    let extra = most.pauses - usual;
+    (extra >= MIN_TOTAL.max(MIN_COST * survey.span)).then(|| {
+        format!(
+            "{} kept the others waiting for {} in a few long pauses, as for checkpoints or \
+             evaluation. Those do not count as lateness.",
+            job.short_name(most.who),
+            words::duration(extra),
+        )
+    })
+}

@@ -1,0 +1,175 @@
+//! How much each rank has rested, over the whole run and over ever more recent parts of it.
+
+use fabtrace_records::{Pace, REST_CLASSES};
+
+use super::MIN_TIMES;
+use crate::checks::habit::History;
+use crate::job::{Job, Who};
+use crate::summary::{Process, seconds};
+use crate::{Seconds, stats};
+
+/// The shortest part of a run that is judged by itself.
+const MIN_PART: Seconds = 10.0;
+/// Rests that come less often than once in this many steps are chores, if they are long enough:
+const RARE: f64 = 14.0;
+/// this long on any rank,
+const CHORE: Seconds = 1.0;
+/// or this long on rank 0, which by custom logs and evaluates for all.
+const FIRST_RANKS_CHORE: Seconds = 0.25;
+/// The most of its time in which a rank's rests may have gone unseen.
+const MAX_BLIND: f64 = 0.05;
+
+/// The ranks over one span of time.
+#[derive(Debug)]
+pub(crate) struct Survey {
+    /// Its length, less the pauses.
+    pub(crate) span: Seconds,
+    /// The one that rests the most comes first.
+    pub(crate) standings: Vec<Standing>,
+}
+
+/// One rank's rests, as shares of the span.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Standing {
+    pub(crate) who: Who,
+    pub(crate) rest: f64,
+    /// How much more that is than the median rank's,
+    pub(crate) late: f64,
+    /// and of that, how much goes before it enqueues and how much after.
+    pub(crate) cpu: f64,
+    pub(crate) gpu: f64,
+    /// Its chores and one-off rests, which are not in the shares.
+    pub(super) pauses: Seconds,
+    /// Its share with them.
+    gross: f64,
+    pub(super) operations: u64,
+}
+
+impl Survey {
+    /// The share of the time that the job would gain if its first `few` ranks were like the next.
+    pub(super) fn cost(&self, few: usize) -> f64 {
+        let (last, others) = (&self.standings[few - 1], &self.standings[few..]);
+        // A pause that all have may count as one-off for some ranks and not for others.
+        let gross = last.gross - others[0].gross.min(last.gross);
+        let is_chore_alone = others[0].pauses > last.pauses + self.span;
+        (last.rest - others[0].rest).min(if is_chore_alone { 1.0 } else { gross })
+    }
+}
+
+/// The longest first. The error says why there is none.
+pub(super) fn all(job: &Job) -> Result<Vec<Survey>, &'static str> {
+    let paced: Vec<(Who, &Process)> = job
+        .recorded()
+        .filter(|(_, p)| !p.paces.is_empty())
+        .collect();
+    let is_blind = |&(_, process): &(Who, &Process)| {
+        let (end, pace) = process.paces[process.paces.len() - 1];
+        seconds(pace.blind_ns) > MAX_BLIND * (end - process.first_work)
+    };
+    if paced.len() < 2 || paced.iter().any(is_blind) {
+        return Err("NCCL does not show when the operations of two or more ranks begin and end");
+    }
+    let first_work = stats::median(paced.iter().map(|(_, process)| process.first_work));
+    let whole = survey(&paced, |_| Some((first_work?, Pace::default())));
+    let (_, model) = paced[0];
+    let parts = model.paces.iter().filter_map(|&(from, _)| {
+        let length = model.paces.last()?.0 - from;
+        let nearest = |process: &Process| {
+            let nearest = stats::least(&process.paces, |(time, _)| (time - from).abs())?;
+            ((nearest.0 - from).abs() < length / 4.0).then_some(*nearest)
+        };
+        (length >= MIN_PART).then(|| survey(&paced, nearest))?
+    });
+    let surveys: Vec<Survey> = whole.into_iter().chain(parts).collect();
+    match surveys.is_empty() {
+        true => Err("too few operations are on record"),
+        false => Ok(surveys),
+    }
+}
+
+/// `start` gives the time from which a process is judged, and its sums then.
+fn survey(
+    paced: &[(Who, &Process)],
+    start: impl Fn(&Process) -> Option<(Seconds, Pace)>,
+) -> Option<Survey> {
+    let parts = paced
+        .iter()
+        .map(|&(_, process)| Part::new(process, start(process)?));
+    let parts: Vec<Part> = parts.collect::<Option<_>>()?;
+    // While one rank pauses, all stand still.
+    let pauses = stats::max(parts.iter().map(|part| part.pauses))?;
+    let span = stats::median(parts.iter().map(|part| part.span))? - pauses;
+    let operations = stats::median(parts.iter().map(|part| part.operations as f64))?;
+    if span <= 0.0 || operations < MIN_TIMES as f64 {
+        return None;
+    }
+    let share = |part: &Part, time: Seconds| time / (part.span - pauses).max(span / 2.0);
+    let usual = |of: fn(&Part) -> Seconds| stats::median(parts.iter().map(|p| share(p, of(p))));
+    let (rest, cpu, gpu) = (usual(|p| p.rest)?, usual(|p| p.cpu)?, usual(|p| p.gpu)?);
+    let standings = std::iter::zip(paced, &parts).map(|(&(who, _), part)| {
+        let late = (share(part, part.rest) - rest).max(0.0);
+        let gpu = (share(part, part.gpu) - gpu).clamp(0.0, late);
+        Standing {
+            who,
+            rest: share(part, part.rest).min(1.0),
+            late,
+            cpu: (share(part, part.cpu) - cpu).clamp(0.0, late - gpu),
+            gpu,
+            pauses: part.pauses,
+            gross: share(part, part.rest + part.pauses),
+            operations: part.operations,
+        }
+    });
+    let mut standings: Vec<Standing> = standings.collect();
+    standings.sort_by(|a, b| b.rest.total_cmp(&a.rest));
+    Some(Survey { span, standings })
+}
+
+/// One process's sums over a span.
+#[derive(Debug)]
+struct Part {
+    span: Seconds,
+    operations: u64,
+    rest: Seconds,
+    pauses: Seconds,
+    cpu: Seconds,
+    gpu: Seconds,
+}
+
+impl Part {
+    fn new(process: &Process, (from, before): (Seconds, Pace)) -> Option<Self> {
+        let &(until, after) = process.paces.last()?;
+        let since = |of: &dyn Fn(&Pace) -> u64| of(&after).saturating_sub(of(&before));
+        let counts: [u64; REST_CLASSES] = std::array::from_fn(|c| since(&|pace| pace.rests[c]));
+        let sums: [Seconds; REST_CLASSES] =
+            std::array::from_fn(|c| seconds(since(&|pace| pace.rests_ns[c])));
+        let operations = since(&|pace| pace.operations);
+
+        let chore = if process.rank == Some(0) {
+            FIRST_RANKS_CHORE
+        } else {
+            CHORE
+        };
+        let period = std::cell::LazyCell::new(|| History::of(process).period().unwrap_or(1));
+        let is_pause = |&class: &usize| {
+            // Rests of one length may fall into two classes.
+            let count = |classes: &[u64]| classes.iter().fold(0_u64, |a, &b| a.saturating_add(b));
+            let around = count(&counts[class - 1..(class + 2).min(REST_CLASSES)]);
+            let is_long = sums[class] >= chore * counts[class] as f64 && counts[class] > 0;
+            count(&counts[class - 1..]) < MIN_TIMES
+                || (is_long && around as f64 * RARE < (operations / *period as u64) as f64)
+        };
+        let pauses = (1..REST_CLASSES)
+            .filter(is_pause)
+            .map(|class| sums[class])
+            .sum();
+        Some(Self {
+            span: until - from,
+            operations,
+            rest: sums.iter().sum::<Seconds>() - pauses,
+            pauses,
+            cpu: seconds(since(&|pace| pace.cpu_ns)),
+            gpu: seconds(since(&|pace| pace.gpu_ns)),
+        })
+    }
+}

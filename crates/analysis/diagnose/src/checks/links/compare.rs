@@ -1,0 +1,153 @@
+//! Which paths are slow.
+//!
+//! A busy host delays some transfers and a slow link delays all, so a path is judged by its quickest.
+
+use std::collections::BTreeMap;
+
+use super::paths::{Path, Transits};
+use crate::job::Job;
+use crate::{Seconds, stats};
+
+/// The fewest transfers of one size that make a comparison.
+const MIN_SAMPLES: usize = 8;
+/// How many times as long as like paths a slow one takes.
+const MIN_RATIO: f64 = 3.0;
+/// What a transfer may be delayed by where threads always wait for a core.
+const STARVED: Seconds = 0.02;
+
+/// How one path compares with the best of its kind.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Comparison {
+    pub(crate) path: Path,
+    /// The rail of the same connection that it is compared with, or else it is with other paths.
+    pub(super) sibling: Option<u8>,
+    pub(super) samples: usize,
+    pub(super) bytes: u64,
+    /// How much longer its median transfer takes.
+    pub(crate) lag: Seconds,
+    pub(crate) slow: bool,
+}
+
+/// The transfers of one size on one path.
+#[derive(Debug, Clone, Copy)]
+struct Spread {
+    path: Path,
+    class: u32,
+    samples: usize,
+    offset: Seconds,
+    quick: Seconds,
+    median: Seconds,
+    slow: Seconds,
+}
+
+impl Spread {
+    fn against(&self, sibling: Option<u8>, lag: Seconds, slow: bool) -> Comparison {
+        Comparison {
+            path: self.path,
+            sibling,
+            samples: self.samples,
+            bytes: 1 << self.class,
+            lag,
+            slow,
+        }
+    }
+}
+
+/// One comparison for each path that allows any: the worst.
+pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison> {
+    let mut spreads = Vec::new();
+    for (&path, transits) in paths {
+        for (&class, times) in transits
+            .classes
+            .iter()
+            .filter(|(_, t)| t.len() >= MIN_SAMPLES)
+        {
+            let at = |q| stats::quantile(times.iter().copied(), q).unwrap_or_default();
+            let [quick, median, slow] = [0.1, 0.5, 0.75].map(at);
+            let (samples, offset) = (times.len(), transits.offset);
+            spreads.push(Spread {
+                path,
+                class,
+                samples,
+                offset,
+                quick,
+                median,
+                slow,
+            });
+        }
+    }
+    let mut worst = BTreeMap::<Path, Comparison>::new();
+    for comparison in with_siblings(job, &mut spreads)
+        .into_iter()
+        .chain(across_job(job, &mut spreads))
+    {
+        let badness = |c: &Comparison| (c.slow, c.slow && c.sibling.is_some(), c.lag);
+        let known = worst.entry(comparison.path).or_insert(comparison);
+        if badness(&comparison) > badness(known) {
+            *known = comparison;
+        }
+    }
+    worst.into_values().collect()
+}
+
+/// Rails between the same two ports have the same clocks, so the offset cancels.
+fn with_siblings(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
+    let group = |s: &Spread| (s.path.from, s.path.to, s.class);
+    spreads.sort_by_key(group);
+    let mut comparisons = Vec::new();
+    for rails in spreads
+        .chunk_by(|a, b| group(a) == group(b))
+        .filter(|rails| rails.len() > 1)
+    {
+        let best = stats::least(rails, |rail| rail.median).unwrap_or(&rails[0]);
+        comparisons.extend(rails.iter().map(|rail| {
+            // On tcp one thread may copy the segments of a message one after another.
+            let bytes = 2f64.powi(rail.class as i32);
+            let noise = match card_speed(job, rail.path) {
+                Some(speed) => 50e-6 + bytes / speed / 2.0,
+                None => 3e-3 + bytes / 250e6,
+            };
+            let slow = rail.quick - best.slow > noise + starvation(job, rail.path);
+            rail.against(best.path.rail, rail.median - best.median, slow)
+        }));
+    }
+    comparisons
+}
+
+fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
+    let is_local = |path: Path| job[path.from.0].host == job[path.to.0].host;
+    let group = |s: &Spread| (s.class, s.path.rail, is_local(s.path));
+    spreads.sort_by_key(group);
+    let mut comparisons = Vec::new();
+    for like in spreads
+        .chunk_by(|a, b| group(a) == group(b))
+        .filter(|like| like.len() > 1)
+    {
+        let medians = like.iter().map(|spread| spread.median - spread.offset);
+        let usual = stats::quantile(medians, 0.4).unwrap_or_default().max(0.0);
+        comparisons.extend(like.iter().map(|spread| {
+            let noise = card_speed(job, spread.path).map_or(1e-3, |_| 100e-6);
+            let least = MIN_RATIO * usual + noise + starvation(job, spread.path);
+            let slow = spread.quick - spread.offset > least;
+            spread.against(None, spread.median - spread.offset - usual, slow)
+        }));
+    }
+    comparisons
+}
+
+/// Bytes a second, if a card moves the path's data and not a thread.
+fn card_speed(job: &Job, path: Path) -> Option<f64> {
+    let rail = job[path.from.0].rail(path.from.1, path.rail?)?;
+    let is_card = ["efa", "verbs", "cxi"]
+        .iter()
+        .any(|p| rail.provider.as_str().starts_with(p));
+    (is_card && rail.speed_mbps > 0).then(|| f64::from(rail.speed_mbps) * 1e6 / 8.0)
+}
+
+/// The delay that a shortage of cores at either end explains.
+fn starvation(job: &Job, path: Path) -> Seconds {
+    STARVED
+        * job[path.from.0]
+            .starvation()
+            .max(job[path.to.0].starvation())
+}

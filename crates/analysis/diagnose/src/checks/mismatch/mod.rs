@@ -1,0 +1,20 @@
+//! Ranks that disagree on what to call. That need not stop the job: NCCL moves whatever bytes line
+//! up.
+
+mod collectives;
+mod digests;
+mod pairs;
+
+use crate::job::Job;
+use crate::{Finding, stats};
+
+const ADVICE: &str = "Every rank must call the same collectives in the same order, with the same \
+    sizes and datatypes. Look for a branch, an exception or a tensor shape that depends on the rank \
+    or its data.";
+
+/// The earliest disagreement among the latest operations, or else one from before them.
+pub(super) fn find(job: &Job) -> Option<Finding> {
+    let recent = collectives::find(job).into_iter().chain(pairs::find(job));
+    let earliest = stats::least(recent, |(time, _)| *time);
+    (earliest.map(|(_, finding)| finding)).or_else(|| digests::find(job))
+}
