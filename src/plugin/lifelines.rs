@@ -56,7 +56,7 @@ impl TcpLifelines {
             .local_addr()?
             .as_socket()
             .ok_or(ErrorKind::AddrNotAvailable)?;
-        let epoll = Private::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         epoll::add(
             &*epoll,
             &*listener,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{fs, thread};
 
@@ -25,11 +26,22 @@ fn fork(body: impl FnOnce()) -> Pid {
     }
 }
 
-/// The TCP sockets that this process has a descriptor for.
+/// What this process has a descriptor for.
+fn descriptors() -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    entries.filter_map(|entry| fs::read_link(entry.path()).ok())
+}
+
+/// Those of them that are the sinks' files or folders.
+fn sink_files() -> Vec<PathBuf> {
+    let folders = ["out", "run"].map(|folder| fs::canonicalize(folder).unwrap());
+    let is_ours = |path: &PathBuf| folders.iter().any(|folder| path.starts_with(folder));
+    descriptors().filter(is_ours).collect()
+}
+
+/// Those of them that are TCP sockets.
 fn tcp_sockets() -> Vec<String> {
-    let held = (fs::read_dir("/proc/self/fd").unwrap().flatten())
-        .filter_map(|entry| fs::read_link(entry.path()).ok());
-    let held = BTreeSet::from_iter(held.map(|target| target.display().to_string()));
+    let held = BTreeSet::from_iter(descriptors().map(|target| target.display().to_string()));
     let is_held = |line: &&str| {
         let inode = line.split_whitespace().nth(9).unwrap();
         held.contains(&format!("socket:[{inode}]"))
@@ -39,7 +51,7 @@ fn tcp_sockets() -> Vec<String> {
 }
 
 #[test]
-fn children_end_well_hold_no_port_and_leave_the_records_alone() {
+fn children_end_well_hold_no_port_or_file_and_leave_the_records_alone() {
     let program = Program::new(|rank| {
         let net = rank.net();
         if rank.index() == 1 {
@@ -51,6 +63,8 @@ fn children_end_well_hold_no_port_and_leave_the_records_alone() {
         let before = files();
         // The lifelines' port and the provider's, a connection of each, and Prometheus.
         assert!(tcp_sockets().len() >= 5);
+        // The log, the trace, the scrape target, the live file and its folder.
+        assert!(sink_files().len() >= 5);
         let Table::V12(table) = net.plugin().table() else {
             unreachable!("ranks take the newest table");
         };
@@ -59,6 +73,7 @@ fn children_end_well_hold_no_port_and_leave_the_records_alone() {
             let outcomes = Vec::from_iter((0..20).map(|_| {
                 let child = fork(|| {
                     assert_eq!(tcp_sockets(), [""; 0]);
+                    assert_eq!(sink_files(), Vec::<PathBuf>::new());
                     // SAFETY: the pointer is to a local.
                     let refused = unsafe { table.devices.unwrap()(&mut 0) };
                     assert_eq!(refused, NcclResult::INVALID_USAGE);

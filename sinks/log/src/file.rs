@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use fabtrace_guest::fork::Private;
 use fabtrace_sink::event::Dropped;
 use fabtrace_sink::{Event, Interest, Record, Sink};
 
@@ -15,7 +16,7 @@ const BATCH_BYTES: usize = 64 << 10;
 
 pub(crate) struct LogFile {
     path: PathBuf,
-    file: File,
+    file: Private<File>,
     interest: Interest,
     lines: Lines,
     /// How many records `lines` holds.
@@ -30,7 +31,7 @@ pub(crate) struct LogFile {
 impl LogFile {
     pub(crate) fn open(path: PathBuf, interest: Interest, lines: Lines) -> io::Result<Self> {
         Ok(Self {
-            file: File::options().create(true).append(true).open(&path)?,
+            file: Private::open(|| File::options().create(true).append(true).open(&path))?,
             path,
             interest,
             lines,

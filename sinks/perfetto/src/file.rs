@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fabtrace_dispatch::{Context, StartError, clock};
+use fabtrace_guest::fork::Private;
 use fabtrace_sink::event::{Dropped, Process};
 use fabtrace_sink::{Event, Record, Sink};
 use fabtrace_timeline::Destination;
@@ -33,7 +34,7 @@ struct Backlog {
 #[derive(Debug)]
 pub struct FileSink {
     path: PathBuf,
-    file: File,
+    file: Private<File>,
     process: Process,
     trace: Trace,
     max_size: u64,
@@ -57,7 +58,7 @@ impl FileSink {
         let mut path = dir.join(format!("{stem}.pftrace"));
         let mut attempt = 1;
         loop {
-            match File::create_new(&path) {
+            match Private::open(|| File::create_new(&path)) {
                 Ok(file) => {
                     let max_size = context.settings.perfetto_max_size as u64;
                     return Ok(Self::new(path, file, context.process, max_size));
@@ -75,7 +76,7 @@ impl FileSink {
         }
     }
 
-    fn new(path: PathBuf, file: File, process: Process, max_size: u64) -> Self {
+    fn new(path: PathBuf, file: Private<File>, process: Process, max_size: u64) -> Self {
         Self {
             path,
             file,
@@ -210,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_full_disk_costs_counted_drops() {
-        let disk = File::options().write(true).open("/dev/full").unwrap();
+        let disk = Private::open(|| File::options().write(true).open("/dev/full")).unwrap();
         let mut sink = FileSink::new("/dev/full".into(), disk, Process::default(), 1 << 30);
         for msg in 0..5000 {
             let event = SendStart {

@@ -48,7 +48,8 @@ impl Clear for Session {
 static STOPPING: Mutex<Option<Vec<StopGuard>>> = Mutex::new(None);
 
 /// The SDK cannot be shut down, so this outlives each sink. The SDK's thread takes its signal mask
-/// from the first user, which must be a sink's thread.
+/// from the first user, which must be a sink's thread. It opens its socket out of our sight, so
+/// forked children inherit that one.
 static SOURCE: LazyLock<DataSource<'static, Session>> = LazyLock::new(|| {
     let producer = ProducerInitArgsBuilder::new()
         .backends(Backends::SYSTEM)

@@ -38,7 +38,7 @@ impl Published {
     /// Replaces the contents. A reader sees the old ones or the new ones, never a part.
     pub(crate) fn write(&mut self, contents: &str) -> io::Result<()> {
         let draft = self.path.with_added_extension("tmp");
-        let mut file = Private::new(File::create(&draft)?);
+        let mut file = Private::open(|| File::create(&draft))?;
         // Where there are no locks, nobody can take one to remove the file either.
         let _ = file.try_lock();
         (file.write_all(contents.as_bytes()))
@@ -62,7 +62,7 @@ fn host_of(stem: &str) -> Option<&str> {
 }
 
 fn remove_if_abandoned(path: &Path) -> io::Result<()> {
-    let file = Private::new(File::open(path)?);
+    let file = Private::open(|| File::open(path))?;
     file.try_lock_shared()?;
     // A textfile that was replaced meanwhile is lost only until its next write.
     fs::remove_file(path)

@@ -35,11 +35,11 @@ impl Listener {
     pub(crate) fn bind(first: SocketAddr, process: String) -> Result<Self, StartError> {
         let last = first.port().saturating_add(PORTS - 1);
         let taken = |error: &io::Error| error.kind() == ErrorKind::AddrInUse;
-        let mut tries = (first.port()..=last).map(|port| TcpListener::bind((first.ip(), port)));
+        let bind = |port| Private::open(|| TcpListener::bind((first.ip(), port)));
+        let mut tries = (first.port()..=last).map(bind);
         let bound = tries.find(|tried| !tried.as_ref().is_err_and(taken));
         let none_free = || io::Error::other(format!("no port up to {last} is free"));
-        let listen = |socket| {
-            let socket: Private<TcpListener> = Private::new(socket);
+        let listen = |socket: Private<TcpListener>| {
             socket.set_nonblocking(true)?;
             Ok(Self {
                 address: socket.local_addr()?,
@@ -77,7 +77,7 @@ impl Listener {
 
     /// Does what can be done without blocking. Returns how many scrapers were given up.
     pub(crate) fn serve(&mut self, mut page: impl FnMut() -> String) -> u64 {
-        match self.socket.accept().and_then(Client::new) {
+        match Client::accept(&self.socket) {
             Ok(client) => {
                 self.resting = false;
                 self.clients.push_back(client);
@@ -116,8 +116,8 @@ struct Client {
 }
 
 impl Client {
-    fn new((socket, _): (TcpStream, SocketAddr)) -> io::Result<Self> {
-        let socket = Private::new(socket);
+    fn accept(listener: &TcpListener) -> io::Result<Self> {
+        let socket = Private::open(|| listener.accept().map(|(socket, _)| socket))?;
         socket.set_nonblocking(true)?;
         Ok(Self {
             socket,

@@ -36,11 +36,12 @@ use service::Service;
 pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     let registry = Arc::default();
     let service = Service::open(context, &registry)?;
-    let stop = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| {
+    let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+    let stop = Private::open(|| eventfd(0, flags)).map_err(|error| {
         let cause = format!("cannot make an eventfd: {error}");
         StartError::new(cause, "raise the limit on open files")
     })?;
-    let stop = Arc::new(Private::new(stop));
+    let stop = Arc::new(stop);
     let (running, ended) = mpsc::channel();
     let signal = Arc::clone(&stop);
     spawn("fabtrace-prom", move || {

@@ -12,6 +12,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use fabtrace_guest::fork::Private;
 use fabtrace_settings::Settings;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
@@ -39,7 +40,7 @@ pub fn files_in(dir: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
 #[derive(Debug)]
 pub struct RunDir {
     path: PathBuf,
-    handle: File,
+    handle: Private<File>,
 }
 
 impl RunDir {
@@ -54,7 +55,8 @@ impl RunDir {
     pub fn open(path: &Path) -> io::Result<Self> {
         let open = || {
             let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-            let handle = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+            let handle =
+                Private::open(|| rustix::fs::open(path, flags, Mode::empty()).map(File::from))?;
             let (link, folder) = (fs::symlink_metadata(path)?, handle.metadata()?);
             check(geteuid().as_raw(), link.uid(), folder.uid(), folder.mode())?;
             Ok(handle)
@@ -87,7 +89,7 @@ impl RunDir {
 
     /// The size of the file system that holds the folder; 0 if it has no fixed one.
     pub fn capacity(&self) -> u64 {
-        rustix::fs::fstatvfs(&self.handle).map_or(0, |fs| fs.f_blocks.saturating_mul(fs.f_frsize))
+        rustix::fs::fstatvfs(&*self.handle).map_or(0, |fs| fs.f_blocks.saturating_mul(fs.f_frsize))
     }
 }
 

@@ -33,7 +33,7 @@ struct Running {
     /// `path` leads through it.
     _dir: RunDir,
     path: PathBuf,
-    stop: Arc<OwnedFd>,
+    stop: Arc<Private<OwnedFd>>,
     ended: mpsc::Receiver<()>,
 }
 
@@ -42,7 +42,7 @@ impl Server {
     pub fn start(context: &Context, switchboard: Arc<dyn Switchboard>) -> io::Result<Self> {
         let dir = RunDir::create(&fabtrace_rundir::locate(&context.settings))?;
         socket::prune(&dir);
-        let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
+        let stop = Arc::new(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC))?);
         let (listener, path) = socket::listen(&dir, &context.process).map_err(|error| {
             let message = format!("cannot make a socket in {}: {error}", dir.path().display());
             io::Error::new(error.kind(), message)
@@ -70,7 +70,7 @@ impl Server {
         if let Some(running) = lock(&self.0).take() {
             // A socket that stays is pruned later, and a thread that is stuck is left behind.
             let _ = fs::remove_file(&running.path);
-            let _ = rustix::io::write(&running.stop, &1_u64.to_ne_bytes());
+            let _ = rustix::io::write(&**running.stop, &1_u64.to_ne_bytes());
             let _ = running.ended.recv_timeout(PATIENCE);
         }
     }
@@ -97,9 +97,9 @@ fn serve(listener: Private<UnixListener>, stop: &OwnedFd, mut switches: Switches
             return;
         }
         switches.run_timers();
-        match listener.accept() {
+        match Private::open(|| listener.accept().map(|(stream, _)| stream)) {
             // A client that breaks off, or is not one, concerns only itself.
-            Ok((stream, _)) => _ = converse(&Private::new(stream), &mut switches),
+            Ok(stream) => _ = converse(&stream, &mut switches),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(_) => thread::sleep(BACK_OFF),
         }

@@ -39,7 +39,7 @@ pub(crate) fn listen(dir: &RunDir, who: &Process) -> io::Result<(Private<UnixLis
     let stem = format!("{}.{}.{:08x}", who.pid, who.rank, who.process as u32);
     let [unready, path] = ["part", EXTENSION].map(|end| dir.entry(format!("{stem}.{end}")));
     // Until it listens it refuses connections, and would be taken for a leftover.
-    let listener = Private::new(UnixListener::bind(&unready)?);
+    let listener = Private::open(|| UnixListener::bind(&unready))?;
     (listener.set_nonblocking(true))
         .and_then(|()| fs::set_permissions(&unready, Permissions::from_mode(0o600)))
         .and_then(|()| fs::rename(&unready, &path))
@@ -49,10 +49,11 @@ pub(crate) fn listen(dir: &RunDir, who: &Process) -> io::Result<(Private<UnixLis
 
 /// Connects without waiting, as the queue of a stopped process may be full. Returns `None` if the
 /// process has ended, and removes its socket.
-pub(crate) fn connect(path: &Path) -> io::Result<Option<UnixStream>> {
+pub(crate) fn connect(path: &Path) -> io::Result<Option<Private<UnixStream>>> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
-    match net::connect(&socket, &SocketAddrUnix::new(path)?) {
+    let socket = || net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None);
+    let stream = Private::open(|| socket().map(UnixStream::from))?;
+    match net::connect(&*stream, &SocketAddrUnix::new(path)?) {
         Err(rustix::io::Errno::CONNREFUSED | rustix::io::Errno::NOENT) => {
             // Someone else may be removing it too.
             let _ = fs::remove_file(path);
@@ -60,7 +61,6 @@ pub(crate) fn connect(path: &Path) -> io::Result<Option<UnixStream>> {
         }
         connected => connected?,
     }
-    let stream = UnixStream::from(socket);
     stream.set_nonblocking(false)?;
     Ok(Some(stream))
 }

@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use fabtrace_fabric::{Buffer, DmaBuf, Error};
+use fabtrace_guest::fork::Private;
 
 /// A GPU's position among those that the process sees.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,7 +25,7 @@ impl From<CuDevice> for c_int {
 /// GPU memory, exported.
 #[derive(Debug)]
 pub struct Export {
-    fd: OwnedFd,
+    fd: Private<OwnedFd>,
     offset: u64,
 }
 
@@ -131,17 +132,18 @@ impl Driver {
         let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
         let mut fd: c_int = -1;
         // SAFETY: the symbol exists, and on success it stores a new descriptor in the `int`.
-        unsafe {
+        let fd = Private::open(|| unsafe {
             let out = (&raw mut fd).cast();
             check(
                 CALL,
                 sys::cuMemGetHandleForAddressRange(out, start as u64, len, kind, 0),
-            )?;
-            Ok(Export {
-                fd: OwnedFd::from_raw_fd(fd),
-                offset: offset as u64,
-            })
-        }
+            )
+            .map(|()| OwnedFd::from_raw_fd(fd))
+        })?;
+        Ok(Export {
+            fd,
+            offset: offset as u64,
+        })
     }
 }
 
