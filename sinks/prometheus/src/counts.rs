@@ -1,7 +1,7 @@
 //! Where the counts are kept: a shard for each source, summed when they are read.
 //!
-//! The `metrics` crate's own handles would have all threads write one cache line, and its
-//! histograms allocate as they record.
+//! The exporter's registry gets only the sums, because its handles would have all of NCCL's threads
+//! write one cache line, and its histograms allocate as they record.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};

@@ -1,6 +1,7 @@
 //! Just enough HTTP to be scraped, without ever waiting for a scraper.
 //!
-//! The exporter's own listener cannot keep its sockets from forked children.
+//! The exporter's own listener needs an async runtime, and cannot keep its sockets from forked
+//! children.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
@@ -9,12 +10,14 @@ use std::time::{Duration, Instant};
 
 use fabtrace_dispatch::StartError;
 use fabtrace_guest::fork::Private;
+use httparse::{Request, Status};
 use rustix::event::{PollFd, PollFlags};
 
 /// How many ports are tried.
 const PORTS: u16 = 256;
 const MAX_CLIENTS: usize = 16;
 const MAX_REQUEST: usize = 16 << 10;
+const MAX_HEADERS: usize = 100;
 /// As long as Prometheus itself waits by default.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -84,7 +87,7 @@ impl Listener {
             }
             Err(error) => self.resting = error.kind() != ErrorKind::WouldBlock,
         }
-        let mut respond = |request: &[u8]| response(request, &self.process, &mut page);
+        let mut respond = |request: &Request| response(request, &self.process, &mut page);
         self.clients.retain_mut(|client| {
             (client.advance(&mut respond)).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
         });
@@ -127,18 +130,22 @@ impl Client {
     }
 
     /// Goes on until the exchange is over, or fails with `WouldBlock`.
-    fn advance(&mut self, mut respond: impl FnMut(&[u8]) -> Vec<u8>) -> io::Result<()> {
+    fn advance(&mut self, mut respond: impl FnMut(&Request) -> Vec<u8>) -> io::Result<()> {
         let mut chunk = [0; 2048];
         loop {
             match &mut self.stage {
-                Stage::Asking(request) => {
+                Stage::Asking(received) => {
                     let read = self.socket.read(&mut chunk)?;
-                    request.extend_from_slice(&chunk[..read]);
-                    if request.ends_with(b"\r\n\r\n") || request.ends_with(b"\n\n") {
-                        let response = respond(request);
-                        self.stage = Stage::Answering { response, sent: 0 };
-                    } else if read == 0 || request.len() > MAX_REQUEST {
-                        return Ok(());
+                    received.extend_from_slice(&chunk[..read]);
+                    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+                    let mut request = Request::new(&mut headers);
+                    match request.parse(received) {
+                        Ok(Status::Complete(_)) => {
+                            let response = respond(&request);
+                            self.stage = Stage::Answering { response, sent: 0 };
+                        }
+                        Ok(Status::Partial) if read > 0 && received.len() <= MAX_REQUEST => {}
+                        Ok(Status::Partial) | Err(_) => return Ok(()),
                     }
                 }
                 Stage::Answering { response, sent } => {
@@ -154,10 +161,8 @@ impl Client {
     }
 }
 
-fn response(request: &[u8], process: &str, page: impl FnOnce() -> String) -> Vec<u8> {
-    let request = String::from_utf8_lossy(request);
-    let mut words = request.split_ascii_whitespace();
-    let (method, target) = (words.next().unwrap_or(""), words.next().unwrap_or(""));
+fn response(request: &Request, process: &str, page: impl FnOnce() -> String) -> Vec<u8> {
+    let (method, target) = (request.method.unwrap_or(""), request.path.unwrap_or(""));
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     let wanted = query.split('&').find_map(|it| it.strip_prefix("process="));
 

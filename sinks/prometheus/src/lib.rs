@@ -2,12 +2,14 @@
 //!
 //! Each source counts its own events inline (`tap`), into cells that no other source writes
 //! (`counts`), so the counts are exact whatever other sinks drop. One thread (`service`) sums them
-//! when it is scraped. `table` declares the metrics.
+//! when it is scraped, and has `metrics-exporter-prometheus` render them (`exposition`). `table` declares
+//! the metrics.
 
 #![forbid(unsafe_code)]
 
 mod collective;
 mod counts;
+mod exposition;
 mod file;
 mod http;
 mod label;

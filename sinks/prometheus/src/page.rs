@@ -1,18 +1,14 @@
-//! Writes the counts in Prometheus's text format.
+//! Turns the counts into labelled series.
 
 use std::sync::{Arc, Weak};
 
 use fabtrace_dispatch::Hub;
-use metrics::{Key, Label};
-use metrics_exporter_prometheus::LabelSet;
-use metrics_exporter_prometheus::formatting::{
-    write_help_line, write_metric_line, write_type_line,
-};
 
 use crate::collective::derive_bandwidths;
 use crate::counts::{Registry, Summer, Totals};
+use crate::exposition::Exposition;
 use crate::label::{Labels, RailId};
-use crate::table::{Family, Kind, Metric};
+use crate::table::{Family, Metric};
 
 /// How many sinks have their drops shown.
 const MAX_SINKS: usize = 32;
@@ -46,28 +42,22 @@ impl Page {
     /// Every series, each with the `common` labels too.
     pub(crate) fn render(&mut self, common: &Labels) -> String {
         let (totals, rails) = (self.totals(), self.registry.used_rails());
-        let mut text = String::new();
+        let mut exposition = Exposition::new();
         for &metric in Metric::ALL {
             let family = metric.family();
-            write_help_line(&mut text, family.name, None, None, family.help);
-            write_type_line(&mut text, family.name, None, None, family.type_name());
+            exposition.describe(family);
             let rows = totals.0[metric.cells()].chunks(family.width()).enumerate();
             let shown =
                 rows.filter(|(_, cells)| !family.is_sparse() || cells.iter().any(|&n| n != 0));
             for (row, cells) in shown {
-                write_series(
-                    &mut text,
-                    family,
-                    &labels_of(family, row, &rails),
-                    common,
-                    cells,
-                );
+                let labels = labels_of(family, row, &rails);
+                exposition.add(family, labels.iter().chain(common), cells);
             }
             for (labels, value) in self.open_series(metric) {
-                write_series(&mut text, family, &labels, common, &[value]);
+                exposition.add(family, labels.iter().chain(common), &[value]);
             }
         }
-        text
+        exposition.render()
     }
 
     fn totals(&mut self) -> Totals {
@@ -109,28 +99,4 @@ fn labels_of(family: &Family, mut row: usize, rails: &[RailId]) -> Labels {
         row /= label.len();
     }
     labels
-}
-
-fn write_series(text: &mut String, family: &Family, own: &Labels, common: &Labels, cells: &[u64]) {
-    // The exporter takes a backslash for the start of an escape that was already made.
-    let each = own.iter().chain(common);
-    let labels = each.map(|(name, value)| Label::new(*name, value.replace('\\', r"\\")));
-    let key = Key::from_parts(family.name, labels.collect::<Vec<_>>());
-    let labels = LabelSet::from_key_and_global(&key, &Default::default());
-    let mut line = |suffix, bound: Option<String>, value: String| {
-        let bound = bound.map(|bound| ("le", bound));
-        write_metric_line(text, family.name, suffix, &labels, bound, value, None);
-    };
-
-    let Kind::Histogram(bounds) = family.kind else {
-        return line(None, None, family.spell(cells[0]));
-    };
-    let spelled = bounds.iter().map(|&bound| family.spell(bound));
-    let mut count = 0;
-    for (bound, cell) in spelled.chain(["+Inf".into()]).zip(cells) {
-        count += cell;
-        line(Some("bucket"), Some(bound), count.to_string());
-    }
-    line(Some("sum"), None, family.spell(cells[bounds.len() + 1]));
-    line(Some("count"), None, count.to_string());
 }

@@ -218,10 +218,20 @@ impl Family {
         matches!(self.labels, [Rail | Label::Listed("function", _), ..])
     }
 
-    /// Spells a cell or a bound in the metric's unit. Times are counted in nanoseconds.
+    /// Whether it is a time, which is counted in nanoseconds and shown in seconds.
+    pub(crate) fn is_time(&self) -> bool {
+        self.name.contains("_seconds")
+    }
+
+    /// A cell or a bound in the metric's unit.
+    pub(crate) fn scale(&self, value: u64) -> f64 {
+        value as f64 / if self.is_time() { S as f64 } else { 1.0 }
+    }
+
+    /// The same as text, in which a whole number keeps all of its 64 bits.
     pub(crate) fn spell(&self, value: u64) -> String {
-        match self.name.contains("_seconds") {
-            true => (value as f64 / S as f64).to_string(),
+        match self.is_time() {
+            true => self.scale(value).to_string(),
             false => value.to_string(),
         }
     }

@@ -116,16 +116,28 @@ fn a_sink_that_cannot_start_gives_the_cause_and_the_remedy() {
 }
 
 #[test]
+fn an_idle_rank_serves_the_same_page_each_time() {
+    let rank = Rank::start(&[]);
+    assert_eq!(rank.page(), rank.page());
+}
+
+#[test]
 fn wrong_requests_are_turned_away() {
     let rank = Rank::start(&[]);
     assert!(rank.ask("GET /other").starts_with("HTTP/1.1 404"));
     assert!(rank.ask("POST /metrics").starts_with("HTTP/1.1 501"));
     assert!(rank.ask("HEAD /metrics").ends_with("\r\n\r\n"));
-    let endless = rank.send(&[0xff; 20_000]).read(&mut [0]);
-    assert!(endless.map_or_else(
-        |e| e.kind() == io::ErrorKind::ConnectionReset,
-        |read| read == 0
-    ));
+    let mut status = [0; 12];
+    let mut with_body = rank.send(b"POST / HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}");
+    with_body.read_exact(&mut status).unwrap();
+    assert_eq!(&status, b"HTTP/1.1 501");
+    let endless = [&b"GET /"[..], &[b'a'; 20_000]].concat();
+    for request in [&[0xff; 20_000], &endless[..]] {
+        assert!(rank.send(request).read(&mut [0]).map_or_else(
+            |e| e.kind() == io::ErrorKind::ConnectionReset,
+            |read| read == 0
+        ));
+    }
     rank.expect(&[("dropped_scrapes_total", 0.0)]);
 }
 
