@@ -3,12 +3,17 @@
 use fabtrace_records::varint;
 use fabtrace_sink::{Event, Kind, Record};
 
-use crate::wire::Put;
-
-/// The field of `TracePacket` that holds a batch. Perfetto's own are all far below it.
-pub(crate) const FIELD: u32 = 70_001;
 /// The version of the format. New kinds of event and appended fields do not change it.
 pub(crate) const VERSION: u64 = 1;
+
+/// What a packet's records follow. A merged trace names no process.
+pub(crate) fn header(process: Option<u64>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for number in [VERSION].into_iter().chain(process) {
+        varint::put(&mut bytes, number);
+    }
+    bytes
+}
 
 /// The words of the latest record of each kind, and the latest time. A record is stored as its
 /// difference from these, which is mostly zeros.
@@ -41,15 +46,15 @@ impl Batch {
         let kind = record.event.kind();
         let mut words = [0; Event::MAX_WORDS];
         let count = record.event.encode(&mut words);
-        self.bytes.varint(kind as u64);
-        self.bytes.varint(record.source.into());
+        varint::put(&mut self.bytes, kind as u64);
+        varint::put(&mut self.bytes, record.source.into());
         varint::put_step(&mut self.bytes, &mut self.latest.time_ns, record.time_ns);
-        self.bytes.varint(count as u64);
+        varint::put(&mut self.bytes, count as u64);
         for (latest, &word) in self.latest.words[kind as usize]
             .iter_mut()
             .zip(&words[..count])
         {
-            self.bytes.varint(*latest ^ word);
+            varint::put(&mut self.bytes, *latest ^ word);
             *latest = word;
         }
     }

@@ -1,87 +1,20 @@
 //! The canvas that makes Perfetto's packets.
 
-use arrayvec::ArrayVec;
+use std::mem;
+
 use fabtrace_records::varint;
 use fabtrace_sink::Value;
+use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::batch::{self, Batch};
 use crate::canvas::{Canvas, Mark, Shape, Track, TrackKind, is_id};
-use crate::layout::MAX_ARGS;
-use crate::wire::{PACKET, Put, take_bytes};
-
-/// Field numbers and values from Perfetto's `protos/perfetto/trace`, a module per message.
-mod packet {
-    pub(super) const CLOCK_SNAPSHOT: u32 = 6;
-    pub(super) const TIMESTAMP: u32 = 8;
-    pub(super) const SEQUENCE_ID: u32 = 10;
-    pub(super) const TRACK_EVENT: u32 = 11;
-    pub(super) const INTERNED_DATA: u32 = 12;
-    pub(super) const SEQUENCE_FLAGS: u32 = 13;
-    pub(super) const TIMESTAMP_CLOCK_ID: u32 = 58;
-    pub(super) const DEFAULTS: u32 = 59;
-    pub(super) const TRACK_DESCRIPTOR: u32 = 60;
-    pub(super) const STATE_CLEARED: u64 = 1;
-    pub(super) const NEEDS_STATE: u64 = 2;
-}
-
-mod snapshot {
-    pub(super) const CLOCKS: u32 = 1;
-    pub(super) const CLOCK_ID: u32 = 1;
-    pub(super) const CLOCK_TIMESTAMP: u32 = 2;
-    pub(super) const BOOTTIME: u64 = 6;
-    /// The first id that a sequence may define for itself.
-    pub(super) const OURS: u64 = 64;
-}
-
-mod interned {
-    pub(super) const EVENT_NAMES: u32 = 2;
-    pub(super) const ANNOTATION_NAMES: u32 = 3;
-    pub(super) const IID: u32 = 1;
-    pub(super) const NAME: u32 = 2;
-}
-
-mod descriptor {
-    pub(super) const UUID: u32 = 1;
-    pub(super) const NAME: u32 = 2;
-    pub(super) const PROCESS: u32 = 3;
-    pub(super) const PARENT_UUID: u32 = 5;
-    pub(super) const COUNTER: u32 = 8;
-    pub(super) const CHILD_ORDERING: u32 = 11;
-    pub(super) const SIBLING_ORDER_RANK: u32 = 12;
-    pub(super) const PROCESS_ORDERING: u32 = 19;
-    pub(super) const EXPLICIT_ORDER: u64 = 3;
-    pub(super) const EXPLICIT_PROCESSES: u64 = 1;
-    pub(super) const PROCESS_PID: u32 = 1;
-    pub(super) const PROCESS_NAME: u32 = 6;
-    pub(super) const PROCESS_LABELS: u32 = 8;
-    pub(super) const COUNTER_UNIT: u32 = 3;
-    pub(super) const UNIT_COUNT: u64 = 2;
-    pub(super) const UNIT_BYTES: u64 = 3;
-}
-
-mod event {
-    pub(super) const ANNOTATIONS: u32 = 4;
-    pub(super) const TYPE: u32 = 9;
-    pub(super) const NAME_IID: u32 = 10;
-    pub(super) const TRACK_UUID: u32 = 11;
-    pub(super) const COUNTER_VALUE: u32 = 30;
-    pub(super) const FLOW_IDS: u32 = 47;
-    pub(super) const TERMINATING_FLOW_IDS: u32 = 48;
-    pub(super) const SLICE_BEGIN: u64 = 1;
-    pub(super) const SLICE_END: u64 = 2;
-    pub(super) const INSTANT: u64 = 3;
-    pub(super) const COUNTER: u64 = 4;
-}
-
-mod annotation {
-    pub(super) const NAME_IID: u32 = 1;
-    pub(super) const BOOL: u32 = 2;
-    pub(super) const UINT: u32 = 3;
-    pub(super) const INT: u32 = 4;
-    pub(super) const STRING: u32 = 6;
-    pub(super) const POINTER: u32 = 7;
-}
+use crate::proto::{
+    AnnotationValue, BOOTTIME_CLOCK, ChildOrdering, Clock, ClockSnapshot, CounterDescriptor, Data,
+    DebugAnnotation, EventType, InternedData, InternedName, NEEDS_STATE, OWN_CLOCK, PACKET_KEY,
+    ProcessDescriptor, ProcessOrdering, STATE_CLEARED, TracePacket, TracePacketDefaults,
+    TrackDescriptor, TrackEvent, Unit, take_delimited,
+};
 
 /// Where packets go, which decides how they name their sequence and their clock.
 #[derive(Debug, Clone, Copy)]
@@ -113,6 +46,8 @@ pub struct Encoder {
     bytes: Vec<u8>,
     /// The interned names, by address: cheaper than by content, and a repeat does no harm.
     names: FxHashMap<(usize, usize), Name>,
+    /// Empty between marks, and kept for its memory.
+    annotations: Vec<DebugAnnotation>,
 }
 
 impl Encoder {
@@ -125,12 +60,11 @@ impl Encoder {
     pub fn merged() -> Self {
         let mut this = Self::new(Destination::File { sequence: 0 }, None);
         // Track 0 stands for the whole trace. Older viewers ignore this, and put the busiest first.
-        this.packet(|out| {
-            out.message(packet::TRACK_DESCRIPTOR, |out| {
-                out.number(descriptor::UUID, 0);
-                out.number(descriptor::PROCESS_ORDERING, descriptor::EXPLICIT_PROCESSES);
-            });
-        });
+        this.put_data(Data::TrackDescriptor(Box::new(TrackDescriptor {
+            uuid: Some(0),
+            process_ordering: Some(ProcessOrdering::Explicit.into()),
+            ..TrackDescriptor::default()
+        })));
         this
     }
 
@@ -139,13 +73,9 @@ impl Encoder {
             destination,
             bytes: Vec::new(),
             names: FxHashMap::default(),
+            annotations: Vec::new(),
         };
-        this.packet(|out| {
-            out.message(batch::FIELD, |out| {
-                out.varint(batch::VERSION);
-                process.into_iter().for_each(|process| out.varint(process));
-            });
-        });
+        this.put_data(Data::Records(batch::header(process)));
         this.restart();
         this
     }
@@ -153,36 +83,32 @@ impl Encoder {
     /// Makes the packets that follow independent of the names and clock given so far.
     pub fn restart(&mut self) {
         self.names.clear();
-        let destination = self.destination;
-        self.packet(|out| {
-            out.number(packet::SEQUENCE_FLAGS, packet::STATE_CLEARED);
-            let Destination::Service { time_ns, boot_ns } = destination else {
-                return;
-            };
-            out.message(packet::CLOCK_SNAPSHOT, |out| {
-                for (id, reading) in [(snapshot::OURS, time_ns), (snapshot::BOOTTIME, boot_ns)] {
-                    out.message(snapshot::CLOCKS, |out| {
-                        out.number(snapshot::CLOCK_ID, id);
-                        out.number(snapshot::CLOCK_TIMESTAMP, reading);
-                    });
-                }
+        let mut packet = TracePacket {
+            sequence_flags: Some(STATE_CLEARED),
+            ..self.blank()
+        };
+        if let Destination::Service { time_ns, boot_ns } = self.destination {
+            let clocks = [(OWN_CLOCK, time_ns), (BOOTTIME_CLOCK, boot_ns)];
+            let clocks = clocks.map(|(clock_id, timestamp)| Clock {
+                clock_id,
+                timestamp,
             });
-            out.message(packet::DEFAULTS, |out| {
-                out.number(packet::TIMESTAMP_CLOCK_ID, snapshot::OURS)
+            packet.data = Some(Data::ClockSnapshot(ClockSnapshot {
+                clocks: clocks.into(),
+            }));
+            packet.trace_packet_defaults = Some(TracePacketDefaults {
+                timestamp_clock_id: OWN_CLOCK,
             });
-        });
+        }
+        self.put(&packet);
     }
 
     /// Empties `batch` into a packet.
     pub fn records(&mut self, process: u64, batch: &mut Batch) {
         if batch.size() > 0 {
-            self.packet(|out| {
-                out.message(batch::FIELD, |out| {
-                    out.varint(batch::VERSION);
-                    out.varint(process);
-                    batch.drain_into(out);
-                });
-            });
+            let mut records = batch::header(Some(process));
+            batch.drain_into(&mut records);
+            self.put_data(Data::Records(records));
         }
     }
 
@@ -194,7 +120,7 @@ impl Encoder {
     /// The same packets, without their frames.
     pub fn packets(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = self.bytes();
-        std::iter::from_fn(move || varint::take(&mut rest).and_then(|_| take_bytes(&mut rest)))
+        std::iter::from_fn(move || varint::take(&mut rest).and_then(|_| take_delimited(&mut rest)))
     }
 
     /// Forgets the bytes, once they have been written.
@@ -202,14 +128,27 @@ impl Encoder {
         self.bytes.clear();
     }
 
-    #[inline]
-    fn packet(&mut self, body: impl FnOnce(&mut Vec<u8>)) {
-        self.bytes.message(PACKET, |out| {
-            body(out);
-            if let Destination::File { sequence } = self.destination {
+    /// A packet that only names its sequence.
+    fn blank(&self) -> TracePacket {
+        TracePacket {
+            trusted_packet_sequence_id: match self.destination {
                 // 0 is no sequence, and 1 is that of `traced` itself.
-                out.number(packet::SEQUENCE_ID, sequence.saturating_add(2).into());
-            }
+                Destination::File { sequence } => Some(sequence.saturating_add(2)),
+                Destination::Service { .. } => None,
+            },
+            ..TracePacket::default()
+        }
+    }
+
+    fn put(&mut self, packet: &TracePacket) {
+        self.bytes.push(PACKET_KEY);
+        (packet.encode_length_delimited(&mut self.bytes)).expect("a vector has room");
+    }
+
+    fn put_data(&mut self, data: Data) {
+        self.put(&TracePacket {
+            data: Some(data),
+            ..self.blank()
         });
     }
 
@@ -229,16 +168,17 @@ impl Encoder {
             is_id: is_id(text),
         };
         self.names.insert(key, name);
-        self.packet(|out| {
-            out.number(packet::SEQUENCE_FLAGS, packet::NEEDS_STATE);
-            out.message(packet::INTERNED_DATA, |out| {
-                for table in [interned::EVENT_NAMES, interned::ANNOTATION_NAMES] {
-                    out.message(table, |out| {
-                        out.number(interned::IID, name.iid);
-                        out.bytes(interned::NAME, text.as_bytes());
-                    });
-                }
-            });
+        let entry = InternedName {
+            iid: name.iid,
+            name: text.into(),
+        };
+        self.put(&TracePacket {
+            sequence_flags: Some(NEEDS_STATE),
+            interned_data: Some(Box::new(InternedData {
+                event_names: vec![entry.clone()],
+                debug_annotation_names: vec![entry],
+            })),
+            ..self.blank()
         });
         name
     }
@@ -246,87 +186,80 @@ impl Encoder {
 
 impl Canvas for Encoder {
     fn track(&mut self, track: &Track<'_>) {
-        self.packet(|out| out.message(packet::TRACK_DESCRIPTOR, |out| put_track(out, track)));
+        self.put_data(Data::TrackDescriptor(Box::new(describe(track))));
     }
 
     fn mark(&mut self, mark: &Mark<'_>) {
-        let (kind, detail) = match mark.shape {
-            Shape::Begin(name) => (
-                event::SLICE_BEGIN,
-                Some((event::NAME_IID, self.name(name).iid)),
-            ),
-            Shape::End => (event::SLICE_END, None),
-            Shape::Instant(name) => (event::INSTANT, Some((event::NAME_IID, self.name(name).iid))),
-            Shape::Level(value) => (event::COUNTER, Some((event::COUNTER_VALUE, value))),
+        let (kind, name, counter_value) = match mark.shape {
+            Shape::Begin(name) => (EventType::SliceBegin, Some(name), None),
+            Shape::End => (EventType::SliceEnd, None, None),
+            Shape::Instant(name) => (EventType::Instant, Some(name), None),
+            Shape::Level(value) => (EventType::Counter, None, Some(value as i64)),
         };
-        let mut names = ArrayVec::<Name, MAX_ARGS>::new();
-        for &(name, _) in mark.args {
-            names.push(self.name(name));
+        let name_iid = name.map(|name| self.name(name).iid);
+        let mut debug_annotations = mem::take(&mut self.annotations);
+        let args = mark.args.iter();
+        debug_annotations.extend(args.map(|&(name, value)| annotate(self.name(name), value)));
+        let packet = TracePacket {
+            timestamp: Some(mark.time_ns),
+            sequence_flags: Some(NEEDS_STATE),
+            data: Some(Data::TrackEvent(TrackEvent {
+                debug_annotations,
+                r#type: kind.into(),
+                name_iid,
+                track_uuid: mark.track,
+                counter_value,
+                flow_ids: mark.arrows_out.into(),
+                terminating_flow_id: mark.arrow_in,
+            })),
+            ..self.blank()
+        };
+        self.put(&packet);
+        if let Some(Data::TrackEvent(event)) = packet.data {
+            self.annotations = event.debug_annotations;
+            self.annotations.clear();
         }
-        self.packet(|out| {
-            out.number(packet::TIMESTAMP, mark.time_ns);
-            out.number(packet::SEQUENCE_FLAGS, packet::NEEDS_STATE);
-            out.message(packet::TRACK_EVENT, |out| {
-                out.number(event::TYPE, kind);
-                out.number(event::TRACK_UUID, mark.track);
-                if let Some((field, value)) = detail {
-                    out.number(field, value);
-                }
-                for (&name, &(_, value)) in names.iter().zip(mark.args) {
-                    out.message(event::ANNOTATIONS, |out| put_annotation(out, name, value));
-                }
-                for &arrow in mark.arrows_out {
-                    out.fixed(event::FLOW_IDS, arrow);
-                }
-                if let Some(arrow) = mark.arrow_in {
-                    out.fixed(event::TERMINATING_FLOW_IDS, arrow);
-                }
-            });
-        });
     }
 }
 
-fn put_track(out: &mut Vec<u8>, track: &Track<'_>) {
-    out.number(descriptor::UUID, track.id);
-    out.number(
-        descriptor::SIBLING_ORDER_RANK,
-        i64::from(track.order) as u64,
-    );
+fn describe(track: &Track<'_>) -> TrackDescriptor {
+    let mut descriptor = TrackDescriptor {
+        uuid: Some(track.id),
+        sibling_order_rank: Some(track.order),
+        ..TrackDescriptor::default()
+    };
     if let TrackKind::Process { pid, label } = track.kind {
-        out.message(descriptor::PROCESS, |out| {
-            out.number(descriptor::PROCESS_PID, pid.into());
-            out.bytes(descriptor::PROCESS_NAME, track.name.as_bytes());
-            if !label.is_empty() {
-                out.bytes(descriptor::PROCESS_LABELS, label.as_bytes());
-            }
+        descriptor.process = Some(ProcessDescriptor {
+            pid: pid as i32,
+            process_name: track.name.into(),
+            process_labels: Vec::from_iter((!label.is_empty()).then(|| label.into())),
         });
     } else {
-        out.number(descriptor::PARENT_UUID, track.parent);
-        out.bytes(descriptor::NAME, track.name.as_bytes());
+        descriptor.parent_uuid = Some(track.parent);
+        descriptor.name = Some(track.name.into());
     }
-    let mut counter = |unit| {
-        out.message(descriptor::COUNTER, |out| {
-            out.number(descriptor::COUNTER_UNIT, unit)
-        })
-    };
+    let counter = |unit: Unit| Some(CounterDescriptor { unit: unit.into() });
     match track.kind {
-        TrackKind::Bytes => counter(descriptor::UNIT_BYTES),
-        TrackKind::Count => counter(descriptor::UNIT_COUNT),
+        TrackKind::Bytes => descriptor.counter = counter(Unit::SizeBytes),
+        TrackKind::Count => descriptor.counter = counter(Unit::Count),
         TrackKind::Process { .. } | TrackKind::Group => {
-            out.number(descriptor::CHILD_ORDERING, descriptor::EXPLICIT_ORDER);
+            descriptor.set_child_ordering(ChildOrdering::Explicit);
         }
         TrackKind::Slices => {}
     }
+    descriptor
 }
 
 #[inline]
-fn put_annotation(out: &mut Vec<u8>, name: Name, value: Value<'_>) {
-    out.number(annotation::NAME_IID, name.iid);
-    match value {
-        Value::Unsigned(id) if name.is_id => out.number(annotation::POINTER, id),
-        Value::Unsigned(number) => out.number(annotation::UINT, number),
-        Value::Signed(number) => out.number(annotation::INT, number as u64),
-        Value::Flag(flag) => out.number(annotation::BOOL, flag.into()),
-        Value::Text(text) => out.bytes(annotation::STRING, text.as_bytes()),
+fn annotate(name: Name, value: Value<'_>) -> DebugAnnotation {
+    DebugAnnotation {
+        name_iid: name.iid,
+        value: Some(match value {
+            Value::Unsigned(id) if name.is_id => AnnotationValue::Pointer(id),
+            Value::Unsigned(number) => AnnotationValue::Uint(number),
+            Value::Signed(number) => AnnotationValue::Int(number),
+            Value::Flag(flag) => AnnotationValue::Bool(flag),
+            Value::Text(text) => AnnotationValue::String(text.into()),
+        }),
     }
 }

@@ -11,8 +11,8 @@ mod batch;
 mod canvas;
 mod encoder;
 mod layout;
+mod proto;
 mod reader;
-mod wire;
 
 pub use batch::Batch;
 pub use canvas::{Arg, Canvas, Mark, Shape, Track, TrackKind, is_id};

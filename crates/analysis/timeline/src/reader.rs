@@ -1,4 +1,7 @@
 //! Reads the records of a trace back.
+//!
+//! It finds the packets itself, because `prost` decodes only what is whole and in memory, and a
+//! trace may be huge or cut short.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -8,7 +11,7 @@ use fabtrace_records::varint;
 use fabtrace_sink::Record;
 
 use crate::batch::{self, Decoder};
-use crate::wire::{PACKET, delimited, take_bytes};
+use crate::proto::{PACKET_KEY, RECORDS_KEY, take_delimited};
 
 /// No packet is longer: ours are far shorter, and `traced` refuses others.
 const MAX_PACKET: u64 = 256 << 20;
@@ -122,7 +125,7 @@ impl<R: BufRead> Reader<R> {
         self.packet_position = self.position;
         match self.byte()? {
             None => return Ok(false),
-            Some(tag) if u64::from(tag) == delimited(PACKET) => {}
+            Some(PACKET_KEY) => {}
             Some(_) => return Err(self.damaged()),
         }
         let cut_short = ReadError::CutShort(self.packet_position);
@@ -163,10 +166,10 @@ impl<R: BufRead> Reader<R> {
     /// Makes the packet's records the unread ones, if it is a batch.
     fn open_batch(&mut self) -> Result<(), ReadError> {
         let mut rest = &self.packet[..];
-        if varint::take(&mut rest) != Some(delimited(batch::FIELD)) {
+        if varint::take(&mut rest) != Some(RECORDS_KEY) {
             return Ok(());
         }
-        let mut body = take_bytes(&mut rest).ok_or_else(|| self.damaged())?;
+        let mut body = take_delimited(&mut rest).ok_or_else(|| self.damaged())?;
         let version = varint::take(&mut body).ok_or_else(|| self.damaged())?;
         if version > batch::VERSION {
             return Err(ReadError::Newer(version));

@@ -19,7 +19,7 @@ use spans::Spans;
 use crate::canvas::{Arg, Canvas, TrackKind};
 
 /// Room for the fields of any event.
-pub(crate) const MAX_ARGS: usize = 32;
+const MAX_ARGS: usize = 32;
 /// With this many slices open their ends are not coming, and they are closed as unfinished.
 const MAX_OPEN: usize = 1 << 16;
 const UNFINISHED: &[Arg<'static>] = &[("outcome", Value::Text(Outcome::Unfinished.name()))];
