@@ -2,12 +2,14 @@
 //!
 //! Each source counts its own events inline (`tap`), into cells that no other source writes
 //! (`counts`), so the counts are exact whatever other sinks drop. One thread (`service`) sums them
-//! when it is scraped. `table` declares the metrics.
+//! when it is scraped, and has `metrics-exporter-prometheus` render them (`exposition`). `table` declares
+//! the metrics.
 
 #![forbid(unsafe_code)]
 
 mod collective;
 mod counts;
+mod exposition;
 mod file;
 mod http;
 mod label;
@@ -36,11 +38,12 @@ use service::Service;
 pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     let registry = Arc::default();
     let service = Service::open(context, &registry)?;
-    let stop = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(|error| {
+    let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
+    let stop = Private::open(|| eventfd(0, flags)).map_err(|error| {
         let cause = format!("cannot make an eventfd: {error}");
         StartError::new(cause, "raise the limit on open files")
     })?;
-    let stop = Arc::new(Private::new(stop));
+    let stop = Arc::new(stop);
     let (running, ended) = mpsc::channel();
     let signal = Arc::clone(&stop);
     spawn("fabtrace-prom", move || {
