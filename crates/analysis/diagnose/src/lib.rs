@@ -20,6 +20,7 @@ pub mod words;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use fabtrace_records::Recording;
 pub use load::Error;
 pub use report::{Culprit, FarEnd, Finding, Kind, Report, Verdict};
 
@@ -36,6 +37,13 @@ pub struct Options {
     pub since: Option<SystemTime>,
     /// Is told how many files have been read, and how many there are.
     pub progress: Option<fn(usize, usize)>,
+}
+
+/// Whether this one process has work open, and has been still for long enough to call that a hang.
+/// It needs only the tables of its record.
+pub fn hangs(recording: &Recording) -> bool {
+    let process = summary::Process::new(recording, 0);
+    process.has_open_work() && process.quiet() >= process.patience
 }
 
 /// Diagnoses the job recorded in these files and folders. Those that do not exist are passed over.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 
 use fabtrace_sink::Event;
-use fabtrace_sink::event::{Direction, Fault, OpBegin, OpStart, Outcome};
+use fabtrace_sink::event::{Direction, Fault, OpStart, Outcome};
 
 use crate::beat::Beat;
 use crate::layout::{
@@ -46,8 +46,18 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
     }
     let process = events!(Process, Process).pop();
     let process = process.ok_or(LoadError::Damaged)?.event;
-    let (operations, begun): (_, Vec<_>) =
-        (reader.table(TableId::Operations, operation).into_iter()).unzip();
+    let (mut operations, mut begun, mut calls) = (Vec::new(), Vec::new(), Vec::new());
+    let open = |entry: Entry<'_>| Some((entry.event()?, entry.state.first().copied()));
+    for ((time_ns, event), state) in reader.table(TableId::Operations, open) {
+        match event {
+            Event::OpStart(event) => {
+                operations.push(Timed { time_ns, event });
+                begun.extend(state.and_then(|word| layout::unpack_begin(event.op, word)));
+            }
+            Event::CallStall(event) => calls.push(Timed { time_ns, event }),
+            _ => reader.gap(Part::Operations, Loss::Torn, 1),
+        }
+    }
     let mut recording = Recording {
         process,
         settings: reader.table(TableId::Settings, settings).concat(),
@@ -57,7 +67,8 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
         // Work is read before its owner, which is therefore found however new the work is.
         requests: reader.table(TableId::Requests, request),
         operations: by_time(operations),
-        begun: begun.into_iter().flatten().collect(),
+        begun,
+        calls: by_time(calls),
         latest: by_time(newest_of_each_series(events!(Latest, OpStart))),
         connections: reader.table(TableId::Connections, connection),
         communicators: reader.table(TableId::Communicators, communicator),
@@ -320,14 +331,6 @@ fn request(entry: Entry<'_>) -> Option<Request> {
         rails_done: progress.rails_done,
         stalled: progress.stalled,
     })
-}
-
-fn operation(entry: Entry<'_>) -> Option<(Timed<OpStart>, Option<OpBegin>)> {
-    let (time_ns, Event::OpStart(event)) = entry.event()? else {
-        return None;
-    };
-    let begin = (entry.state.first()).and_then(|&word| layout::unpack_begin(event.op, word));
-    Some((Timed { time_ns, event }, begin))
 }
 
 fn connection(entry: Entry<'_>) -> Option<Connection> {

@@ -94,14 +94,17 @@ impl Pacer {
     /// An operation that had begun is taken to be over at `now_ns`, with no sign of its end.
     pub(crate) fn lose_sight(&mut self, now_ns: u64) {
         self.running = self.running.saturating_sub(1);
-        self.pace.blind_ns += now_ns.saturating_sub(self.moved_ns);
+        add(
+            &mut self.pace.blind_ns,
+            now_ns.saturating_sub(self.moved_ns),
+        );
         self.moved_ns = self.moved_ns.max(now_ns);
         self.pace.last_ns = self.pace.last_ns.max(now_ns);
     }
 
     pub(crate) fn wait_for_core(&mut self, wait_ns: u64) {
         if self.pace.operations > 0 {
-            self.pace.core_wait_ns += wait_ns;
+            add(&mut self.pace.core_wait_ns, wait_ns);
         }
     }
 
@@ -112,11 +115,11 @@ impl Pacer {
             .map_or(0, |log| log + 1);
         let class = (class as usize).min(REST_CLASSES - 1);
         self.pace.rests[class] += 1;
-        self.pace.rests_ns[class] += rest_ns;
+        add(&mut self.pace.rests_ns[class], rest_ns);
         if let Some(enqueued_ns) = enqueued_ns {
             let queued_ns = until_ns.saturating_sub(enqueued_ns).min(rest_ns);
-            self.pace.gpu_ns += queued_ns;
-            self.pace.cpu_ns += rest_ns - queued_ns;
+            add(&mut self.pace.gpu_ns, queued_ns);
+            add(&mut self.pace.cpu_ns, rest_ns - queued_ns);
             self.pause(queued_ns);
         }
         self.moved_ns = until_ns;
@@ -128,6 +131,10 @@ impl Pacer {
             self.pace.pauses_ns.sort_unstable();
         }
     }
+}
+
+fn add(sum_ns: &mut u64, more_ns: u64) {
+    *sum_ns = sum_ns.saturating_add(more_ns);
 }
 
 #[cfg(test)]

@@ -5,8 +5,8 @@
 use std::fmt;
 
 use fabtrace_sink::event::{
-    CommOpen, ConnOpen, Direction, Error, Fault, Func, OpBegin, OpStart, Outcome, Process, Rail,
-    Stall, WaitFor,
+    CallStall, CommOpen, ConnOpen, Direction, Error, Fault, Func, OpBegin, OpStart, Outcome,
+    Process, Rail, Stall, WaitFor,
 };
 
 use crate::{Digest, Ending, Pace, Records};
@@ -42,6 +42,8 @@ pub struct Recording {
     pub requests: Vec<Request>,
     /// Its open collectives and P2p operations, oldest first.
     pub operations: Vec<Timed<OpStart>>,
+    /// Its calls that NCCL has not got as far as enqueueing.
+    pub calls: Vec<Timed<CallStall>>,
     /// The beginnings of those open operations whose kernel has begun.
     pub begun: Vec<OpBegin>,
     /// The last operation to start for each communicator, rank, function and P2p peer, oldest
@@ -71,7 +73,10 @@ impl Recording {
 
     /// Whether anything has failed or is still open.
     pub fn is_troubled(&self) -> bool {
-        self.has_failed() || !self.requests.is_empty() || !self.operations.is_empty()
+        self.has_failed()
+            || !self.requests.is_empty()
+            || !self.operations.is_empty()
+            || !self.calls.is_empty()
     }
 }
 

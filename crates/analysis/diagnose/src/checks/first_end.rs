@@ -26,7 +26,7 @@ pub(super) fn find(job: &Job) -> Option<Finding> {
         .or_else(|| by_heartbeat(job))?;
     let mut others = job.recorded().filter(|(who, _)| !first.contains(who));
     // Ranks that have done all their work may leave in any order.
-    if !others.any(|(_, process)| process.has_open_work() || !process.failures.is_empty()) {
+    if !others.any(|(_, process)| process.has_open_work()) {
         return None;
     }
     let culprit = Some(job.blame(&first)).filter(|culprit| culprit.host.is_some())?;

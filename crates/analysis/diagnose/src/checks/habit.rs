@@ -60,10 +60,15 @@ impl<'a> History<'a> {
         const LOOKED_AT: usize = 32;
         let is_stuck = |call: &Call<'a>| call.op.is_open();
         let first = self.0.iter().position(is_stuck)?.saturating_sub(BEFORE);
-        (first..self.0.len()).take(LOOKED_AT).find_map(|at| {
+        let (at, usual) = (first..self.0.len()).take(LOOKED_AT).find_map(|at| {
             let usual = self.usual(at, Call::shape)?;
-            (usual.shape() != self.0[at].shape()).then_some((self.0[at], usual))
-        })
+            (usual.shape() != self.0[at].shape()).then_some((at, usual))
+        })?;
+        // A call that is wholly new may begin a phase, such as evaluation, that the others have missed.
+        let is_known = self.0[..at]
+            .iter()
+            .any(|call| call.shape() == self.0[at].shape());
+        is_known.then_some((self.0[at], usual))
     }
 
     /// How many operations a step has: the shortest period of the latest calls.

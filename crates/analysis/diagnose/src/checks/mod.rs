@@ -96,9 +96,10 @@ fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
         true => "no two paths have enough transfers of one size on record",
         false => "no traffic over a network is on record, and NCCL does not report NVLink's",
     });
-    // A slow link keeps its two ends in NCCL's kernels, so that other ranks seem to rest more.
-    let is_network = !findings.is_empty();
-    findings.extend(lateness::not_polling(job).filter(|_| !is_network));
+    // A thread that does not poll makes its links look slow.
+    if let Some(not_polling) = lateness::not_polling(job) {
+        findings = vec![not_polling];
+    }
     let mut straggler = None;
     let late = match lateness::find(job) {
         Ok(lateness) => {
@@ -114,8 +115,8 @@ fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
             None
         }
     };
-    let is_new = |late: &Finding| findings.iter().all(|known| known.culprit != late.culprit);
-    let late = late.filter(|late| !is_network && is_new(late));
+    // A slow link keeps its two ends in NCCL's kernels, so that other ranks seem to rest more.
+    let late = late.filter(|_| findings.is_empty());
     results.paths = paths;
     results.findings.extend(findings.into_iter().chain(late));
     [

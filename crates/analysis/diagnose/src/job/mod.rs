@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(crate) use names::Party;
 pub(crate) use split::split;
 
-use crate::summary::{End, Flow, Member, Peer, Process};
+use crate::summary::{End, Flow, Member, Peer, Process, SILENCE};
 use crate::{Seconds, stats};
 
 /// The most ranks of a communicator that are looked for, whatever size a file claims.
@@ -176,6 +176,26 @@ impl Job {
                 })
             })
         })
+    }
+
+    /// For each process, whether its record is from an earlier time, such as a stall that has ended.
+    /// Its peers show that by having gone on.
+    pub(crate) fn overtaken(&self) -> Vec<bool> {
+        let mut went_on = vec![f64::MIN; self.processes.len()];
+        for comm in &self.comms {
+            let posts = (self.seats(comm)).filter_map(|seat| Some(seat.member.ops.last()?.start));
+            let last_post = stats::max(posts).unwrap_or(f64::MIN);
+            for seat in self.seats(comm) {
+                went_on[seat.who] = went_on[seat.who].max(last_post);
+            }
+        }
+        for end in self.processes.iter().flat_map(|process| &process.ends) {
+            let peer = self.peer(end);
+            went_on[peer] = went_on[peer].max(end.progress);
+        }
+        std::iter::zip(&self.processes, went_on)
+            .map(|(process, went_on)| !process.is_silent() && went_on > process.seen() + SILENCE)
+            .collect()
     }
 
     /// When the latest sign of life was.

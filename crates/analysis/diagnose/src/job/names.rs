@@ -125,11 +125,16 @@ impl Job {
         }
     }
 
-    /// ` on communicator "tp" (8 ranks)`, or nothing if the job has no other.
+    /// ` on communicator "tp" (8 ranks)` or ` on the communicator of ranks 2 and 3`; or nothing if
+    /// the job has no other.
     pub(crate) fn on_comm(&self, comm: &Comm) -> String {
         let size = words::count(comm.size as usize, "rank");
+        let seats = self.seats(comm);
         match comm.name.as_str() {
             _ if self.comms.len() == 1 => String::new(),
+            "" if seats.clone().count() == comm.size as usize => {
+                format!(" on the communicator of {}", self.names(seats))
+            }
             "" => format!(" on communicator {:016x} ({size})", comm.id),
             name => format!(" on communicator \"{name}\" ({size})"),
         }

@@ -33,11 +33,11 @@ pub struct Culprit {
     /// That rail's NIC or interface.
     pub nic: Option<String>,
     /// Where one path is slow or stuck and either end may be at fault, the other fields name the
-    /// sending end and this the receiving one.
+    /// likelier end, or else the sending one, and this names the other.
     pub far_end: Option<FarEnd>,
 }
 
-/// The receiving end of a path.
+/// The other end of a path.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct FarEnd {
     /// The host.

@@ -100,7 +100,10 @@ impl End {
     }
 
     /// The times in transit of the control messages from this receiving end to `sender`.
-    pub(crate) fn control_transits<'a>(&'a self, sender: &'a Self) -> impl Iterator<Item = Seconds> {
+    pub(crate) fn control_transits<'a>(
+        &'a self,
+        sender: &'a Self,
+    ) -> impl Iterator<Item = Seconds> {
         matched(&self.controls, &sender.controls).map(|(_, transit)| transit)
     }
 

@@ -130,7 +130,8 @@ impl Process {
         let enqueued = members.iter().filter_map(|m| Some(m.ops.last()?.start));
         let moved =
             (ends.iter().map(|end| end.progress)).chain(members.iter().map(Member::progress));
-        let active = stats::max(moved.chain(enqueued)).unwrap_or_default();
+        let paced = (pace.operations > 0).then(|| clock.at(pace.last_ns).min(alive));
+        let active = stats::max(moved.chain(enqueued).chain(paced)).unwrap_or_default();
         let usual_pause = time.usual_pause.max(seconds(pace.pauses_ns[0]));
         let stall_after = stall_after(recording).as_secs_f64();
         let patience = (2.0 * usual_pause).max(MIN_PATIENCE).min(stall_after);
@@ -214,6 +215,11 @@ impl Process {
             true => self.taken,
             false => self.alive,
         }
+    }
+
+    /// For how long it has moved no data, and begun and finished nothing.
+    pub(crate) fn quiet(&self) -> Seconds {
+        self.seen() - self.active
     }
 
     /// The processes that it has had to do with on our transport.

@@ -92,6 +92,9 @@ impl Builder {
                 }
             }
         }
+        for call in &recording.calls {
+            builder.call(&call.event, clock.at(call.time_ns));
+        }
         recording
             .begun
             .iter()
@@ -171,7 +174,7 @@ impl Builder {
             let before = member.ops.last();
             if op.launch == 0 {
                 let is_new = |before: &Op| u64::from(op.start - before.start > SAME_LAUNCH);
-                op.launch = before.map_or(1, |before| before.launch + is_new(before));
+                op.launch = before.map_or(1, |before| before.launch.wrapping_add(is_new(before)));
             }
             let recent = at >= first_kept;
             let whole = recent && entry.in_ring && op.start > self.unbroken_from;

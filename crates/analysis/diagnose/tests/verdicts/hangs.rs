@@ -85,14 +85,16 @@ fn a_mismatch_is_found_even_if_the_job_runs_on() {
 }
 
 #[test]
-fn a_different_size_is_named_only_against_a_majority() {
-    for (ranks, culprit) in [(4, Some(1)), (2, None)] {
-        let (mut scene, world) = trained(ranks);
+fn a_different_size_is_named_only_against_a_majority_or_a_habit() {
+    for (ranks, steps, culprit) in [(4, 0, Some(1)), (2, 12, Some(1)), (2, 0, None)] {
+        let mut scene = Scene::new(1, ranks, 1);
+        let world = scene.world(true);
+        scene.train(&world, steps);
         scene.post_without(&world, &[1]);
         scene.post(&world, 1, Func::AllReduce, 7);
         let report = scene.diagnose();
         assert_finds(&report, Kind::Mismatch, culprit);
-        assert_says(&report, "AllReduce #12 (7 × ncclFloat32)");
+        assert_says(&report, &format!("AllReduce #{steps} (7 × ncclFloat32)"));
     }
 }
 

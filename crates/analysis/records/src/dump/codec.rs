@@ -5,8 +5,8 @@
 
 use crate::varint;
 use fabtrace_sink::event::{
-    CommOpen, ConnOpen, Direction, Error, Fault, OpBegin, OpStart, Outcome, Process, Rail, Stall,
-    WaitFor,
+    CallStall, CommOpen, ConnOpen, Direction, Error, Fault, OpBegin, OpStart, Outcome, Process,
+    Rail, Stall, WaitFor,
 };
 use fabtrace_sink::{Event, Kind};
 
@@ -84,7 +84,7 @@ macro_rules! events {
 }
 
 events!(
-    CommOpen, ConnOpen, Error, OpBegin, OpStart, Process, Rail, Stall
+    CallStall, CommOpen, ConnOpen, Error, OpBegin, OpStart, Process, Rail, Stall
 );
 
 macro_rules! structs {

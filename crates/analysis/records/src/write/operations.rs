@@ -1,7 +1,7 @@
 //! One source's communicators, their open operations and their latest ones.
 
 use fabtrace_sink::event::{
-    CommClose, CommOpen, Func, OpBegin, OpComplete, OpStart, Outcome, Sign,
+    CallStall, CommClose, CommOpen, Func, OpBegin, OpComplete, OpStart, Outcome, Sign,
 };
 use rustc_hash::FxHashMap;
 
@@ -16,6 +16,8 @@ type Series = (u64, i32, Func, Option<i32>);
 pub(super) struct Operations {
     communicators: FxHashMap<(u64, i32), (Option<usize>, Digester)>,
     open: FxHashMap<u64, Open>,
+    /// They share the table of open operations.
+    calls: FxHashMap<(u64, i32), Option<usize>>,
     /// Two cells that are written in turn, so that a kill in mid-write leaves the other whole.
     latest: FxHashMap<Series, [Option<usize>; 2]>,
     spares: Spares,
@@ -34,6 +36,7 @@ impl Operations {
         Self {
             communicators: FxHashMap::default(),
             open: FxHashMap::default(),
+            calls: FxHashMap::default(),
             latest: FxHashMap::default(),
             spares: Spares::new(store, TableId::Operations),
         }
@@ -92,6 +95,17 @@ impl Operations {
         }
     }
 
+    pub(super) fn call(&mut self, store: &Store, event: &CallStall, record: &[u64]) {
+        let member = (event.comm, event.rank);
+        if let Some(cell) = self.calls.remove(&member) {
+            self.spares.close(store, cell);
+        }
+        if !event.over {
+            self.calls
+                .insert(member, self.spares.open(store, &[0], record));
+        }
+    }
+
     pub(super) fn begin(&mut self, store: &Store, event: &OpBegin) {
         let Some(open) = self.open.get_mut(&event.op).filter(|open| !open.begun) else {
             return;
@@ -130,6 +144,9 @@ impl Operations {
         }
         for (_, open) in self.open.drain() {
             store.retire(TableId::Operations, open.cell);
+        }
+        for (_, cell) in self.calls.drain() {
+            store.retire(TableId::Operations, cell);
         }
         for cell in self.latest.drain().flat_map(|(_, cells)| cells) {
             store.retire(TableId::Latest, cell);

@@ -157,6 +157,7 @@ impl Writer {
             Event::CommOpen(e) => operations.join(store, e, record),
             Event::CommClose(e) => operations.leave(store, e, now),
             Event::OpStart(e) => operations.start(store, e, now, record),
+            Event::CallStall(e) => operations.call(store, e, record),
             Event::OpBegin(e) => operations.begin(store, e),
             Event::OpComplete(e) => operations.complete(store, e, now),
 
@@ -191,8 +192,7 @@ impl Writer {
             | Event::NetPluginStart(_)
             | Event::SpanComplete(_)
             | Event::KernelChannel(_)
-            | Event::ProxyOpSteps(_)
-            | Event::CallStall(_) => {}
+            | Event::ProxyOpSteps(_) => {}
         }
     }
 }

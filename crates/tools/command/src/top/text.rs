@@ -66,6 +66,10 @@ pub(super) fn lines(view: &View, run_dir: &Path) -> Vec<Line<'static>> {
             .bold()
             .into(),
     ];
+    if ranks.iter().any(|rank| rank.state == "stalled") {
+        let hint = "The job hangs. `fabtrace diagnose` says whom the stalled ranks wait for.";
+        lines.push(Line::styled(hint, ALERT));
+    }
     for table in tables.into_iter().filter(|table| table.len() > 1) {
         lines.push(Line::default());
         lines.extend(table);
@@ -131,7 +135,7 @@ fn collective_row(rank: &Rank, op: &Collective) -> Row<5> {
         },
         op.communicator.clone(),
     ];
-    (cells, false)
+    (cells, op.open && rank.state == "stalled")
 }
 
 fn name(rank: &Rank) -> String {

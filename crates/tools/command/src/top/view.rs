@@ -119,6 +119,7 @@ impl Rank {
         let state = match now.moment.liveness {
             Liveness::Running if seconds(now.moment.silence_ns()) > FROZEN_SECONDS => "frozen",
             Liveness::Running if now.requests.iter().any(|open| open.stalled) => "stalled",
+            Liveness::Running if fabtrace_diagnose::hangs(now) => "stalled",
             liveness => liveness.name(),
         };
         Self {

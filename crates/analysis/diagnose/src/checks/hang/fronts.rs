@@ -60,7 +60,11 @@ fn front<'a>(seat: Seat<'a>, postings: &mut Postings<'a, '_>) -> Option<Front<'a
     let pending = ops.iter().enumerate().filter(|&(at, op)| {
         let is_local = op.is_p2p() && op.peer == Some(seat.member.rank);
         let cannot_have_ended = || op.stage == Stage::Untracked && at >= ran;
-        !is_local && (op.is_open() || (cannot_have_ended() && postings.lacks_partner(seat, op)))
+        // A later kernel has run, so at most its sends are left.
+        let is_past = op.func != Func::Send && at < ran && op.launch != ops[ran].launch;
+        !is_local
+            && !is_past
+            && (op.is_open() || (cannot_have_ended() && postings.lacks_partner(seat, op)))
     });
     let pending: Vec<&Op> = pending.map(|(_, op)| op).collect();
     if pending.is_empty() {

@@ -13,16 +13,13 @@ pub(in crate::checks) fn unexplained(job: &Job) -> Option<Finding> {
     open_too_long(job).or_else(|| idle_too_long(job))
 }
 
-fn quiet(process: &Process) -> Seconds {
-    process.seen() - process.active
-}
-
 fn open_too_long(job: &Job) -> Option<Finding> {
     // While some ranks work, the others may be waiting their turn.
     let all_quiet = job
         .recorded()
-        .all(|(_, p)| quiet(p) >= p.patience || p.is_silent());
-    let stuck = job.recorded().filter(|(_, process)| {
+        .all(|(_, p)| p.quiet() >= p.patience || p.is_silent());
+    let overtaken = job.overtaken();
+    let stuck = job.recorded().filter(|&(who, process)| {
         let limit = if all_quiet {
             process.patience
         } else {
@@ -30,10 +27,10 @@ fn open_too_long(job: &Job) -> Option<Finding> {
         };
         let has_left =
             !process.members.is_empty() && process.members.iter().all(|m| m.closed.is_some());
-        process.has_open_work() && quiet(process) >= limit && !has_left
+        process.has_open_work() && process.quiet() >= limit && !has_left && !overtaken[who]
     });
     let stuck: Vec<Who> = stuck.map(|(who, _)| who).collect();
-    let longest = stats::max(stuck.iter().map(|&who| quiet(&job[who])))?;
+    let longest = stats::max(stuck.iter().map(|&who| job[who].quiet()))?;
     let summary = format!(
         "{} had work open for up to {} with nothing moving, and the record does not show why.",
         job.names(stuck),
@@ -50,8 +47,8 @@ fn idle_too_long(job: &Job) -> Option<Finding> {
     };
     let idle = job.recorded().map(|(_, process)| {
         let limit = (process.active - process.started).clamp(0.0, process.stall_after);
-        let is_idle = quiet(process) >= limit.max(IDLE_AT_START).max(process.patience);
-        (has_worked(process) && is_idle).then(|| quiet(process))
+        let is_idle = process.quiet() >= limit.max(IDLE_AT_START).max(process.patience);
+        (has_worked(process) && is_idle).then(|| process.quiet())
     });
     let idle = stats::min(idle.collect::<Option<Vec<_>>>()?)?;
     let summary = format!(

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use super::fronts;
 use crate::checks::failure;
 use crate::job::{Comm, Job, Route, Seat, Who};
-use crate::summary::{Coverage, End, Op, Open, SILENCE, SetUp, Stage};
+use crate::summary::{Coverage, End, Op, Open, SetUp, Stage};
 use crate::{Seconds, stats};
 
 /// No working fabric moves fewer bytes a second.
@@ -91,7 +91,9 @@ impl<'a> Hang<'a> {
             gatherings: Vec::new(),
             waits: Vec::new(),
             onset: 0.0,
-            current: current(job),
+            current: std::iter::zip(&job.processes, job.overtaken())
+                .map(|(process, overtaken)| process.coverage == Coverage::Whole && !overtaken)
+                .collect(),
             first_error: failure::first(job).map_or(f64::MAX, |(_, failure)| failure.time),
         };
         hang.follow_operations(&fronts::all(job, &hang.current));
@@ -212,28 +214,4 @@ impl<'a> Hang<'a> {
             }
         }
     }
-}
-
-/// A dump from an earlier stall says nothing of now. Its peers show that by having gone on.
-fn current(job: &Job) -> Vec<bool> {
-    let mut went_on = vec![f64::MIN; job.processes.len()];
-    for comm in &job.comms {
-        let posts = job
-            .seats(comm)
-            .filter_map(|seat| Some(seat.member.ops.last()?.start));
-        let last_post = stats::max(posts).unwrap_or(f64::MIN);
-        for seat in job.seats(comm) {
-            went_on[seat.who] = went_on[seat.who].max(last_post);
-        }
-    }
-    for end in job.processes.iter().flat_map(|process| &process.ends) {
-        let peer = job.peer(end);
-        went_on[peer] = went_on[peer].max(end.progress);
-    }
-    std::iter::zip(&job.processes, went_on)
-        .map(|(process, went_on)| {
-            let overtaken = !process.is_silent() && went_on > process.seen() + SILENCE;
-            process.coverage == Coverage::Whole && !overtaken
-        })
-        .collect()
 }

@@ -74,8 +74,9 @@ impl<'a> Hang<'a> {
                 let (on, though) = (on(first.from).unwrap_or_default(), &first.though);
                 let mut culprit = crate::Culprit::default();
                 if is_one_pair {
-                    culprit = blame(first.from);
-                    culprit.far_end = job.far_end(first.to);
+                    let [near, far] = self.likelier_end(first.from, first.to);
+                    culprit = blame(near);
+                    culprit.far_end = job.far_end(far);
                 }
                 (
                     culprit,
@@ -95,6 +96,32 @@ impl<'a> Hang<'a> {
             true => finding.because("The fault may be at either end, or between them."),
             false => finding,
         })
+    }
+
+    /// The two ends of a stuck path. The sender comes first, unless it alone has since exchanged data
+    /// with some other rank: a NIC or a cable mostly fails in both directions.
+    fn likelier_end(&self, from: Who, to: Who) -> [Who; 2] {
+        let job = self.job;
+        let lost = self.waits.iter().filter_map(|wait| match wait.on {
+            Awaited::Flow(route) => Some(route.sender.ready_at),
+            _ => None,
+        });
+        let Some(lost) = stats::min(lost) else {
+            return [from, to];
+        };
+        let later = job
+            .numbered_comms()
+            .flat_map(|comm| job.routes(comm))
+            .filter(|route| {
+                route.sender.ready_at > lost && route.receiver.done == route.sender.ready
+            });
+        let connected: Vec<Who> = later
+            .flat_map(|route| [route.from.who, route.to.who])
+            .collect();
+        match connected.contains(&from) && !connected.contains(&to) {
+            true => [to, from],
+            false => [from, to],
+        }
     }
 }
 

@@ -12,6 +12,7 @@ pub(super) use messages::{by_idleness, not_polling};
 pub(crate) use survey::{Standing, Survey};
 
 use crate::job::{Job, Who};
+use crate::summary::Op;
 use crate::words::{self, agree};
 use crate::{Finding, Kind, Seconds, stats};
 
@@ -24,8 +25,12 @@ const MIN_TOTAL: Seconds = 0.5;
 /// The least share of the job's time that a straggler costs. It is under a tenth, so that one who
 /// costs a tenth is found despite the noise.
 const MIN_COST: f64 = 0.08;
-/// What is added to that where all ranks always wait for a core.
+/// Where all ranks always wait for a core, that share is greater by this,
 const STARVED_COST: f64 = 0.1;
+/// and bad luck can cost one of them this much in all,
+const STARVED_TOTAL: Seconds = 5.0;
+/// unless it comes in rests that are longer than this.
+const STARVED_REST: Seconds = 0.15;
 
 /// What the ranks' rests show.
 #[derive(Debug)]
@@ -38,12 +43,12 @@ pub(super) struct Lateness {
 /// The error says why the ranks cannot be compared.
 pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
     let starved = stats::median(job.recorded().map(|(_, process)| process.starvation()));
-    let least = MIN_COST + STARVED_COST * starved.unwrap_or_default();
+    let starved = starved.unwrap_or_default();
     let mut surveys = survey::all(job)?;
     let late = surveys
         .iter()
         .enumerate()
-        .filter_map(|(at, survey)| Some((at, leaders(survey, least)?)));
+        .filter_map(|(at, survey)| Some((at, leaders(survey, starved)?)));
     // The longest time for which it holds is the best evidence.
     let (at, few) = { late }.next().unwrap_or((0, 0));
     let survey = surveys.swap_remove(at);
@@ -72,11 +77,14 @@ pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
     })
 }
 
-/// How many ranks rest so much more than all the others that it costs at least `least`.
-fn leaders(survey: &Survey, least: f64) -> Option<usize> {
+/// How many ranks rest so much more than all the others that it is no accident. `starved` is the
+/// share of the time for which ranks lack a core.
+fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
     let is_costly = |&few: &usize| {
         let cost = survey.cost(few);
-        cost >= least && cost * survey.span >= MIN_TOTAL
+        let (total, typical) = (cost * survey.span, survey.standings[few - 1].typical);
+        let is_bad_luck = total < STARVED_TOTAL * starved && typical < STARVED_REST * starved;
+        cost >= MIN_COST + STARVED_COST * starved && total >= MIN_TOTAL && !is_bad_luck
     };
     let few = (1..=survey.standings.len() / 2).find(is_costly)?;
     // One that seldom communicates rests much, and may hold nobody up.
@@ -124,10 +132,17 @@ fn describe(job: &Job, survey: &Survey, late: &[Who]) -> Finding {
             ADVICE,
         ),
     };
+    // In a pipeline, a stage would have had to wait for some of that time anyway.
+    let mut ops = job[worst.who].members.iter().flat_map(|member| &member.ops);
+    let about = if ops.any(Op::is_p2p) { "up to " } else { "" };
     let summary = format!(
-        "{} {} late again and again, on {part}, which costs the job {} of its time.",
+        "{} {} late on {part}, which costs the job {about}{} of its time.",
         job.group_name(late),
-        agree(late.len(), "is", "are"),
+        agree(
+            late.len(),
+            "is a straggler: it is",
+            "are stragglers: they are"
+        ),
         words::percent(cost),
     );
     Finding::new(Kind::Straggler, summary, advice)

@@ -40,7 +40,9 @@ pub(crate) struct Standing {
     pub(crate) gpu: f64,
     /// Its chores and one-off rests, which are not in the shares.
     pub(super) pauses: Seconds,
-    /// Its share with them.
+    /// The length of the rests that take most of its time.
+    pub(super) typical: Seconds,
+    /// Its share with the pauses.
     gross: f64,
     pub(super) operations: u64,
 }
@@ -49,10 +51,9 @@ impl Survey {
     /// The share of the time that the job would gain if its first `few` ranks were like the next.
     pub(super) fn cost(&self, few: usize) -> f64 {
         let (last, others) = (&self.standings[few - 1], &self.standings[few..]);
-        // A pause that all have may count as one-off for some ranks and not for others.
-        let gross = last.gross - others[0].gross.min(last.gross);
-        let is_chore_alone = others[0].pauses > last.pauses + self.span;
-        (last.rest - others[0].rest).min(if is_chore_alone { 1.0 } else { gross })
+        // A pause that all ranks have may count as one-off for some and not for others.
+        let usual = stats::median(others.iter().map(|other| other.gross)).unwrap_or_default();
+        (last.rest - others[0].rest).min(last.gross - usual)
     }
 }
 
@@ -116,6 +117,7 @@ fn survey(
             cpu: (share(part, part.cpu) - cpu).clamp(0.0, late - gpu),
             gpu,
             pauses: part.pauses,
+            typical: part.typical,
             gross: share(part, part.rest + part.pauses),
             operations: part.operations,
         }
@@ -132,6 +134,7 @@ struct Part {
     operations: u64,
     rest: Seconds,
     pauses: Seconds,
+    typical: Seconds,
     cpu: Seconds,
     gpu: Seconds,
 }
@@ -163,7 +166,10 @@ impl Part {
             .filter(is_pause)
             .map(|class| sums[class])
             .sum();
+        let usual = (0..REST_CLASSES).filter(|class| *class == 0 || !is_pause(class));
+        let main = stats::least(usual, |&class| -sums[class])?;
         Some(Self {
+            typical: sums[main] / counts[main].max(1) as f64,
             span: until - from,
             operations,
             rest: sums.iter().sum::<Seconds>() - pauses,

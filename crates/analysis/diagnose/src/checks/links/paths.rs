@@ -7,6 +7,8 @@ use crate::{Seconds, stats};
 
 /// A receive that ends sooner after its posting did not wait for the network.
 const AT_ONCE: Seconds = 50e-6;
+/// NCCL posts at most this many steps of a flow at once.
+const SLOTS: u32 = 8;
 /// How far clocks may be apart, as a multiple of the most by which anything arrived before it left.
 const CLOCK_DOUBT: f64 = 4.0;
 
@@ -56,9 +58,10 @@ pub(super) fn all(job: &Job) -> BTreeMap<Path, Transits> {
         let by_answers = transits.quickest_back.map(|back| -back);
         let most = transits.quickest.unwrap_or_default();
         transits.offset = match job[path.from.0].host == job[path.to.0].host {
-            _ if job.skew > 0.0 => by_answers.unwrap_or(most).min(most),
-            true => 0.0,
-            false => doubt.min(most),
+            // Clocks that were aligned by these very messages show no doubt.
+            _ if job.skew > 0.0 && path.rail.is_some() => by_answers.unwrap_or(most).min(most),
+            true if job.skew == 0.0 => 0.0,
+            _ => doubt.min(most),
         };
     }
     paths
@@ -99,8 +102,11 @@ fn add_route(paths: &mut BTreeMap<Path, Transits>, route: Route<'_>) {
     let transits: &mut Transits = paths.entry(Path { from, to, rail }).or_default();
     let transit = receiver.done_at - sender.ready_at;
     transits.quickest = stats::min(transits.quickest.into_iter().chain([transit]));
-    // Otherwise the data may have waited for its receiver.
-    if receiver.ready_at < sender.ready_at {
-        transits.add(sender.bytes, transit);
+    // A receiver that comes late finds much data waiting, unless it only had to wait for a slot.
+    if receiver.ready_at < sender.ready_at || receiver.ready > SLOTS {
+        transits.add(
+            sender.bytes,
+            receiver.done_at - sender.ready_at.max(receiver.ready_at),
+        );
     }
 }
