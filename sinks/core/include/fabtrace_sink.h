@@ -84,6 +84,9 @@ enum fabtrace_kind {
     FABTRACE_NET_PLUGIN_START = 35,
     FABTRACE_SPAN_COMPLETE = 36,
     FABTRACE_KERNEL_CHANNEL = 37,
+    FABTRACE_OP_BEGIN = 38,
+    FABTRACE_PROXY_OP_STEPS = 39,
+    FABTRACE_CALL_STALL = 40,
 };
 
 /* Which way data moves, seen from this process. */
@@ -178,6 +181,14 @@ enum fabtrace_step_state {
     FABTRACE_STEP_STATE_RECV_GPU_WAIT = 6, /* The GPU, to consume the data. */
 };
 
+/* What shows that a kernel has begun. */
+enum fabtrace_sign {
+    FABTRACE_SIGN_UNKNOWN = 0, /* Not known, or added by a later release. */
+    FABTRACE_SIGN_KERNEL = 1, /* The GPU's own report of a kernel channel. */
+    FABTRACE_SIGN_FIRST_SEND = 2, /* Data to send that needs nothing from any other rank. */
+    FABTRACE_SIGN_ASSUMED = 3, /* Nothing will. The time is that of the enqueue, and the kernel may begin much later. */
+};
+
 /* Whose network event NCCL passed on. */
 enum fabtrace_transport {
     FABTRACE_TRANSPORT_UNKNOWN = 0, /* Not known, or added by a later release. */
@@ -194,6 +205,7 @@ struct fabtrace_process {
     char host[72]; /* The host name. */
     char job[48]; /* The launcher's job id; empty if none. */
     char version[16]; /* The release of fabtrace. */
+    uint64_t ranks; /* How many ranks the launcher started; 0 if it does not say. */
 };
 
 /* Identity: one rail of a device. */
@@ -470,6 +482,8 @@ struct fabtrace_op_start {
     char datatype[24]; /* The datatype, as NCCL spells it. */
     char algorithm[16]; /* The algorithm; empty for P2p. */
     char protocol[8]; /* The protocol; empty for P2p. */
+    uint64_t launch; /* Counts the communicator's kernels from 1. They run in this order, each with one or more operations. */
+    uint64_t numbered; /* 0 or 1. Whether `seq` is sure to be the same on every rank. In a graph that takes kernel events. */
 };
 
 /* An operation's last child has ended. That is known only later, so the times are fields. */
@@ -560,6 +574,40 @@ struct fabtrace_kernel_channel {
     uint64_t outcome; /* enum fabtrace_outcome. `ok` or `unfinished`. */
 };
 
+/* An operation's kernel began. Until then it was waiting for earlier work on its GPU. */
+struct fabtrace_op_begin {
+    uint64_t op; /* As in `op_start`. */
+    uint64_t begin_ns; /* When it began, in host time. */
+    uint64_t sign; /* enum fabtrace_sign. How that is known. */
+};
+
+/* The steps of a proxy operation, summed: at its end, and up to five times a second before that. */
+struct fabtrace_proxy_op_steps {
+    uint64_t op; /* The collective or P2p operation, as in `op_start`; 0 if not known. */
+    uint64_t direction; /* enum fabtrace_direction. Whether it sends or receives. */
+    uint64_t channel; /* The channel. */
+    int64_t peer; /* The peer's rank. */
+    uint64_t steps; /* How many steps NCCL planned. */
+    uint64_t ready; /* How many have had their data ready to send, or their buffer posted. */
+    uint64_t done; /* How many the transport has finished. */
+    uint64_t bytes; /* Payload that the transport has accepted to send, or has received. */
+    uint64_t ready_ns; /* When the latest step became ready; 0 if none has. */
+    uint64_t done_ns; /* When the latest step was finished; 0 if none was. */
+    uint64_t peer_wait_ns; /* How long the transport held no step and would not accept the next. */
+    uint64_t wire_ns; /* How long the transport held at least one step. */
+    uint64_t outcome; /* enum fabtrace_outcome. `ok` at its end, and `unfinished` before that. */
+};
+
+/* A call has not been enqueued after 0.3 s, as when NCCL waits to connect to a peer; or that is over. */
+struct fabtrace_call_stall {
+    uint64_t comm; /* The communicator, by an id that all its ranks share. */
+    int64_t rank; /* This process's rank in the communicator. */
+    uint64_t func; /* enum fabtrace_func. The function: the first one, in a group. */
+    uint64_t count; /* The element count. */
+    uint64_t age_ns; /* How long ago it was called. */
+    uint64_t over; /* 0 or 1. Whether it has now been enqueued, or has returned. */
+};
+
 /* An event, with when and where it happened. Text fields are UTF-8 and end with a NUL. */
 struct fabtrace_record {
     /* Nanoseconds since 1970, on a clock that was set when the plugin loaded and never steps. */
@@ -607,6 +655,9 @@ struct fabtrace_record {
         struct fabtrace_net_plugin_start net_plugin_start;
         struct fabtrace_span_complete span_complete;
         struct fabtrace_kernel_channel kernel_channel;
+        struct fabtrace_op_begin op_begin;
+        struct fabtrace_proxy_op_steps proxy_op_steps;
+        struct fabtrace_call_stall call_stall;
         uint64_t words[64];
     };
 };
