@@ -4,15 +4,16 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 
+use fabtrace_profiler::Release;
 use libloading::os::unix::Library;
 use nccl_abi::NcclResult;
 
 type GetVersion = unsafe extern "C" fn(version: &mut c_int) -> NcclResult;
 
-/// The release of the NCCL library that holds `address`, such as 23102 for 2.31.2. It is 0 for a
-/// host that does not say, as where NCCL is linked in statically.
-pub(super) fn of_library_at(address: *const c_void) -> u32 {
-    ask(address).unwrap_or(0)
+/// The release of the NCCL library that holds `address`. It is 0 for a host that does not say, as
+/// where NCCL is linked in statically.
+pub(super) fn of_library_at(address: *const c_void) -> Release {
+    Release(ask(address).unwrap_or(0))
 }
 
 fn ask(address: *const c_void) -> Option<u32> {

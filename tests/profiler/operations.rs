@@ -273,7 +273,8 @@ fn nccl_is_asked_only_for_what_the_sinks_need() {
         ),
         (("FABTRACE_LOG_FILTER", "op_"), "off", OPS),
         (BARE, "off", OPS | kind::NET_PLUGIN),
-        (BARE, "auto", OPS | kind::NET_PLUGIN | kind::KERNEL_CH),
+        (BARE, "auto", OPS | kind::NET_PLUGIN),
+        (BARE, "on", OPS | kind::NET_PLUGIN | kind::KERNEL_CH),
     ];
     let masks = cases.map(|(_, _, mask)| mask.to_string());
     let settings = Vec::from_iter(

@@ -120,7 +120,7 @@ fn the_filter_narrows_what_is_emitted() {
             "send_start send_complete stall error dropped",
         ),
         ("recv=debug,recv_start=off", "recv_complete dropped"),
-        ("[{age_ns}]", "stall dropped"),
+        ("[{age_ns}]", "stall dropped call_stall"),
     ] {
         let log = Log::new("text", filter);
         log.start();

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
+use std::thread;
+use std::time::Duration;
 
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Direction, Fault, OpStart, Outcome};
@@ -23,6 +25,10 @@ use crate::{
 
 /// A busy cell is whole again within nanoseconds, unless its writer lost the CPU or died.
 const ATTEMPTS: usize = 16;
+/// So the last half of the attempts are this far apart,
+const PAUSE: Duration = Duration::from_millis(1);
+/// until one read has paused this often.
+const MAX_PAUSES: u32 = 32;
 const MAX_CELL_WORDS: usize = 1 << 12;
 
 /// Reads a file whose magic and version are known to be right. The copy is dated at the last
@@ -35,6 +41,7 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
         words,
         version: cell::acquire(&words[1]),
         gaps: Vec::new(),
+        pauses: 0,
     };
     macro_rules! events {
         ($table:ident, $kind:ident) => {
@@ -97,10 +104,26 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
     Ok(recording)
 }
 
+/// The first good result, or else the last.
+fn patiently<T>(pauses: &mut u32, attempt: impl Fn() -> T, is_good: impl Fn(&T) -> bool) -> T {
+    for number in 1..ATTEMPTS {
+        let result = attempt();
+        if is_good(&result) {
+            return result;
+        }
+        if number >= ATTEMPTS / 2 && *pauses < MAX_PAUSES {
+            *pauses += 1;
+            thread::sleep(PAUSE);
+        }
+    }
+    attempt()
+}
+
 struct Reader<'a> {
     words: &'a [AtomicU64],
     version: u64,
     gaps: Vec<Gap>,
+    pauses: u32,
 }
 
 /// The body of one cell.
@@ -189,29 +212,29 @@ impl Reader<'_> {
         if region.cells < cells {
             self.gaps.push(lacks(Loss::Cut));
         }
-        self.gap(id.part(), Loss::Torn, self.misplaced(region));
+        let misplaced = self.misplaced(region);
+        self.gap(id.part(), Loss::Torn, misplaced);
         self.gap(id.part(), Loss::Full, self.word(id.row() + row::MISSED));
         Some((region, state_words))
     }
 
     /// Counts the cells that were claimed and hold only zeros, and one that is written unclaimed.
-    fn misplaced(&self, region: Region) -> u64 {
+    fn misplaced(&mut self, region: Region) -> u64 {
         if self.version < CHECKED {
             return 0;
         }
-        let is_blank = |&offset: &usize| Cell::at(self.words, offset).is_blank();
-        let count = |_| {
+        let (words, mut pauses) = (self.words, self.pauses);
+        let is_blank = |&offset: &usize| Cell::at(words, offset).is_blank();
+        let count = || {
             let tickets = self.word(region.tickets);
             let next = region.used(u64::MAX).nth(tickets as usize);
             let is_unclaimed = next.is_some_and(|next| !is_blank(&next));
             region.used(tickets).filter(is_blank).count() as u64 + u64::from(is_unclaimed)
         };
         // A writer may be between its claim and its write.
-        let counts = (0..ATTEMPTS).map(count).take_while(|&count| count > 0);
-        counts
-            .enumerate()
-            .nth(ATTEMPTS - 1)
-            .map_or(0, |(_, count)| count)
+        let count = patiently(&mut pauses, count, |&count| count == 0);
+        self.pauses = pauses;
+        count
     }
 
     fn table<T>(&mut self, id: TableId, parse: impl Fn(Entry<'_>) -> Option<T>) -> Vec<T> {
@@ -221,10 +244,14 @@ impl Reader<'_> {
         let (mut entries, mut torn) = (Vec::new(), 0);
         for offset in region.used(self.word(region.tickets)) {
             let copy = |body: &[AtomicU64]| cell::load(&body[..region.cell_words - 1]);
-            let mut attempts = (0..ATTEMPTS).map(|_| Cell::at(self.words, offset).read(copy));
-            let entry = match attempts.find(|found| *found != Found::Torn) {
-                Some(Found::Empty) => continue,
-                Some(Found::Full(body)) => {
+            let cell = Cell::at(self.words, offset);
+            let entry = match patiently(
+                &mut self.pauses,
+                || cell.read(copy),
+                |found| *found != Found::Torn,
+            ) {
+                Found::Empty => continue,
+                Found::Full(body) => {
                     let (state, record) = body.split_at(state_words);
                     let version = self.version;
                     parse(Entry {
@@ -233,7 +260,7 @@ impl Reader<'_> {
                         version,
                     })
                 }
-                Some(Found::Torn) | None => None,
+                Found::Torn => None,
             };
             torn += u64::from(entry.is_none());
             entries.extend(entry);

@@ -102,6 +102,12 @@ impl Pacer {
         self.pace.last_ns = self.pace.last_ns.max(now_ns);
     }
 
+    /// An operation that had begun was given up at `now_ns`, which is no progress.
+    pub(crate) fn give_up(&mut self, now_ns: u64) {
+        self.running = self.running.saturating_sub(1);
+        self.moved_ns = self.moved_ns.max(now_ns);
+    }
+
     pub(crate) fn wait_for_core(&mut self, wait_ns: u64) {
         if self.pace.operations > 0 {
             add(&mut self.pace.core_wait_ns, wait_ns);

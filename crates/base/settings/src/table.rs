@@ -118,7 +118,8 @@ settings! {
     /// find it full are dropped and counted.
     Sink "QUEUE_SIZE" queue_size: usize = "4MiB", parse::size(4 * KIB..=GIB);
     /// Ask NCCL when each kernel begins and ends, which a diagnosis needs inside a host and under
-    /// CUDA graphs. `auto` does so if a sink that wants operations is on from the start.
+    /// CUDA graphs. `auto` does so with NCCL 2.31 or later, if a sink that wants operations is on
+    /// from the start. With an earlier NCCL, use `on` only in jobs without CUDA graphs.
     Sink "KERNEL_EVENTS" kernel_events: Option<bool> = "auto", parse::unless(&["auto"], parse::switch);
     /// `PER_COMM` groups NVTX ranges by connection, `PER_DEV` by device rail.
     Sink "NVTX_TRACE_DIMENSION" (aliased) nvtx_dimension: NvtxDimension = "PER_COMM",

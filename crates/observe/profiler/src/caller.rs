@@ -25,9 +25,9 @@ struct Waiting {
 }
 
 impl Caller {
-    pub(crate) fn enter(&mut self, func: &str, count: u64) {
+    pub(crate) fn enter(&mut self, func: Func, count: u64) {
         self.0.get_or_insert_with(|| Waiting {
-            func: Func::from_name(func),
+            func,
             count,
             ticks: 0,
             since_ns: 0,

@@ -6,6 +6,7 @@ use fabtrace_sink::Text;
 use fabtrace_sink::event::{Direction, Func, SpanKind, StepState, Transport};
 use nccl_abi::profiler::{self as abi, Handle, kind, state};
 
+use crate::Release;
 use crate::join;
 use crate::report::{Call, Communicator, ProxyOp, Start, State, Task, Transfer, What};
 
@@ -27,7 +28,7 @@ pub unsafe fn communicator(
         nodes: unsigned(nodes),
         ranks: unsigned(ranks),
         rank,
-        nccl: 0,
+        nccl: Release::default(),
     }
 }
 

@@ -4,6 +4,7 @@
 //! follows a pointer. [`Profiler`] gives each to its communicator's tracker, which works out when
 //! an operation has ended and emits the events. [`join`] is the contract with the transport.
 
+mod broadcasts;
 mod caller;
 pub mod decode;
 mod gpu_clock;
@@ -13,6 +14,7 @@ mod mask;
 mod operation;
 mod operations;
 mod profiler;
+mod release;
 mod report;
 mod skew;
 mod span;
@@ -21,4 +23,5 @@ mod table;
 mod tracker;
 
 pub use profiler::Profiler;
+pub use release::Release;
 pub use report::{Communicator, Start, State};

@@ -53,6 +53,7 @@ pub(crate) struct Operation {
     pub(crate) kernels_due: u8,
     /// Its first send needs nothing from the network.
     pub(crate) sends_first: bool,
+    pub(crate) graph: bool,
     /// Counts the communicator's kernels, which run in this order.
     pub(crate) launch: u64,
     /// The serial number of the last operation of the launch before.
@@ -83,8 +84,8 @@ pub(crate) struct Operation {
 impl Operation {
     pub(crate) fn new(task: &Task<'_>, comm: &Communicator, kernel_events: bool) -> Self {
         let is_p2p = task.seq.is_none();
-        // Symmetric-memory kernels have no channels and no proxy operations.
-        let is_symmetric = !is_p2p && task.channels == 0;
+        // Symmetric-memory kernels have no protocol or proxy operations, and may report no channels.
+        let is_symmetric = !is_p2p && (task.channels == 0 || task.protocol.is_empty());
         let network = match task.algorithm {
             _ if is_p2p && task.peer == comm.rank => Network::Never,
             "COLLNET_DIRECT" | "COLLNET_CHAIN" | "NVLS" => Network::Hidden,
@@ -135,11 +136,12 @@ impl Operation {
         }
     }
 
-    /// Whether its kernel cannot end before the proxy has been told of it.
-    pub(crate) fn kernel_needs_proxy(&self) -> bool {
+    /// Whether its kernel cannot end before NCCL has reported it: a graph's kernel waits for that,
+    /// and one that receives waits for the proxy.
+    pub(crate) fn kernel_follows_start(&self) -> bool {
         use Func::{AllGather, AllReduce, Recv, ReduceScatter};
-        self.proxy_ops.started > 0
-            && matches!(self.func, AllReduce | AllGather | ReduceScatter | Recv)
+        let receives = matches!(self.func, AllReduce | AllGather | ReduceScatter | Recv);
+        self.graph || (receives && self.proxy_ops.started > 0)
     }
 
     fn channels_heard(&self) -> u32 {

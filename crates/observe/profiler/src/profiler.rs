@@ -67,6 +67,9 @@ impl Profiler {
     /// Starts to follow a communicator, and keeps `mask` in step with the sinks until it closes.
     /// Returns its context, which is never 0.
     pub fn open(&self, comm: Communicator, mask: &'static AtomicI32) -> Handle {
+        self.kernel_events.get_or_init(|| {
+            comm.nccl.has_safe_kernel_events() && mask::uses_kernels(self.hub.interest())
+        });
         let mut registry = lock(&self.registry);
         registry.contexts = registry.contexts % MAX_SERIAL + 1;
         let free = (GUESTS + 1..SLOTS).find(|slot| !registry.masks.contains_key(slot));
@@ -171,7 +174,8 @@ impl Profiler {
         }
         if wanted.contains(Kind::CallStart) {
             self.in_context(context, |tracker| tracker.call(parent, call))
-        } else if is_watched && call.kind == SpanKind::GroupApi {
+        } else if is_watched && call.kind == SpanKind::GroupApi || call.kind == SpanKind::Group {
+            // NCCL 2.27 reports no operation of a group that has no handle.
             Some(context.with(Tag::BareGroup, 0))
         } else {
             call.captured.then(|| context.with(Tag::Captured, 0))
@@ -223,7 +227,7 @@ impl Profiler {
     }
 
     fn kernel_events(&self) -> bool {
-        *(self.kernel_events).get_or_init(|| mask::uses_kernels(self.hub.interest()))
+        self.kernel_events.get() == Some(&true)
     }
 
     fn in_context<T>(&self, context: Id, act: impl FnOnce(&mut Tracker) -> T) -> Option<T> {

@@ -4,6 +4,8 @@ use fabtrace_sink::Text;
 use fabtrace_sink::event::{Direction, Func, SpanKind, StepState, Transport};
 use nccl_abi::profiler::Handle;
 
+use crate::Release;
+
 /// This process's place in a communicator.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Communicator {
@@ -17,8 +19,8 @@ pub struct Communicator {
     pub ranks: u32,
     /// This one.
     pub rank: i32,
-    /// The release of NCCL, such as 23102; 0 if not known.
-    pub nccl: u32,
+    /// The release of NCCL.
+    pub nccl: Release,
 }
 
 /// An event that is starting. It borrows from NCCL's descriptor.

@@ -1,14 +1,12 @@
 //! The channels on which NCCL reports the GPU times of the wrong operation.
 //!
 //! The GPU and the proxy each count a channel's pieces of work, and the proxy finds the GPU's times
-//! by that count. But only the GPU counts a send to self, which every all-to-all has. From then on
+//! by that count. But only the GPU counts a send to self, which every all-to-all has, and a
+//! hidden Broadcast. From then on
 //! the proxy gives each operation the times of an earlier one, for the rest of the communicator's
 //! life. Such times are left out.
 
 use std::sync::Once;
-
-/// The first release of NCCL that counts alike on both sides.
-pub(crate) const MENDED_IN: u32 = 23100;
 
 /// A set of channels. NCCL has at most 64.
 #[derive(Debug, Clone, Copy, Default)]
@@ -39,8 +37,8 @@ pub(crate) fn mention() {
     SAID.call_once(|| {
         tracing::info!(
             "some kernel channels are left out, because NCCL gives them the GPU times of earlier \
-             operations once their communicator has sent to its own rank, as all-to-all does; to \
-             keep them, use NCCL 2.31 or give all-to-all a communicator of its own"
+             operations once their communicator has sent to its own rank, as all-to-all does, or has \
+             broadcast; to keep them, use NCCL 2.32.7 or later"
         );
     });
 }

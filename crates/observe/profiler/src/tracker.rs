@@ -7,6 +7,7 @@ use fabtrace_sink::event::{
     ProxyStepStart, ProxyStepState, Sign, SpanComplete, SpanKind, StepState,
 };
 
+use crate::broadcasts::HiddenBroadcasts;
 use crate::caller::Caller;
 use crate::gpu_clock::GpuClock;
 use crate::id::{Id, Tag};
@@ -35,6 +36,7 @@ pub(crate) struct Tracker {
     comm: Option<Communicator>,
     out: Emitter,
     caller: Caller,
+    broadcasts: HiddenBroadcasts,
     ops: Operations,
     spans: Table<Span>,
     clock: GpuClock,
@@ -66,6 +68,7 @@ impl Tracker {
             comm,
             out,
             caller: Caller::default(),
+            broadcasts: HiddenBroadcasts::new(comm.unwrap_or_default().nccl),
             ops: Operations::new(home, comm.unwrap_or_default(), kernel_events, latest.op),
             spans: Table::new(MAX_OPEN_SPANS, latest.span),
             clock: GpuClock::default(),
@@ -101,10 +104,17 @@ impl Tracker {
 
     /// Notes that a thread has called a function on this communicator.
     pub(crate) fn enter_call(&mut self, call: &Call<'_>) {
-        self.caller.enter(call.func, call.count);
+        let func = Func::from_name(call.func);
+        self.caller.enter(func, call.count);
+        if func == Func::Broadcast {
+            self.broadcasts.called();
+        }
     }
 
     pub(crate) fn task(&mut self, parent: Id, task: &Task<'_>) -> Id {
+        if task.func == Func::Broadcast {
+            self.broadcasts.seen();
+        }
         self.leave_call();
         self.ops.start(&mut self.out, parent, task)
     }
@@ -283,6 +293,9 @@ impl Tracker {
     fn leave_call(&mut self) {
         if let Some(comm) = &self.comm {
             self.caller.leave(&mut self.out, comm);
+        }
+        while let Some(seq) = self.broadcasts.take() {
+            self.ops.hidden_broadcast(&mut self.out, seq);
         }
     }
 

@@ -52,7 +52,7 @@ pub(super) fn of_stoppage(job: &Job) -> [Check; 4] {
         member.ops.len() < 8 || member.size < 2 || { last }.any(|op| op.stage != Stage::Untracked)
     };
     let untracked = (!members().all(is_tracked)).then_some(
-        "NCCL reports no kernels for some communicators, so only absent ranks show there",
+        "some communicators have no kernel events (FABTRACE_KERNEL_EVENTS), so only absent ranks show there",
     );
     let unnumbered = members().any(|m| m.repeats || m.ops.iter().any(|op| !op.numbered));
     let unnumbered =

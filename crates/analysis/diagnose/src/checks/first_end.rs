@@ -19,18 +19,30 @@ use crate::{Finding, Kind, Seconds, stats, words};
 const TOGETHER: Seconds = 3.0 * HEARTBEAT.as_secs_f64();
 /// SIGHUP, SIGINT and SIGTERM. A rank that dies of one was asked to.
 const REQUESTS: [i32; 3] = [1, 2, 15];
+/// SIGABRT, with which PyTorch ends a rank whose peer has failed.
+const ABORT: i32 = 6;
 
 pub(super) fn find(job: &Job) -> Option<Finding> {
     let (first, why) = by_status(job)
         .or_else(|| by_exit(job))
         .or_else(|| by_heartbeat(job))?;
     let mut others = job.recorded().filter(|(who, _)| !first.contains(who));
+    let process = &job[first[0]];
+    let has_crashed = status(process).is_some_and(|status| !status.success());
+    let is_outlived = |other: &Process| {
+        process.liveness == Liveness::Dead
+            && process.ended.is_none()
+            && process.members.iter().any(|member| member.closed.is_none())
+            && !other.is_silent()
+            && other.seen() - process.alive >= other.stall_after
+    };
     // Ranks that have done all their work may leave in any order.
-    if !others.any(|(_, process)| process.has_open_work()) {
+    let was_missed = has_crashed || others.any(|(_, p)| p.has_open_work() || is_outlived(p));
+    if !was_missed || may_have_followed(job, process) {
         return None;
     }
     let culprit = Some(job.blame(&first)).filter(|culprit| culprit.host.is_some())?;
-    let verb = match job[first[0]].liveness {
+    let verb = match process.liveness {
         Liveness::Exited => "exited",
         _ => "died",
     };
@@ -43,6 +55,15 @@ pub(super) fn find(job: &Job) -> Option<Finding> {
             .blaming(culprit)
             .because(why),
     )
+}
+
+/// Whether it may only have given up on a rank that is not on record.
+fn may_have_followed(job: &Job, process: &Process) -> bool {
+    let signal = status(process).and_then(|status| status.signal());
+    let lacks_ranks = |comm| job.seats(comm).count() < comm.size as usize;
+    process.has_open_work()
+        && signal.is_none_or(|signal| signal == ABORT)
+        && job.comms.iter().any(lacks_ranks)
 }
 
 fn has_ended(process: &Process) -> bool {

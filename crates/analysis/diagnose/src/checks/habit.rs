@@ -12,8 +12,8 @@ use crate::summary::{Member, Op, Process};
 const VOTERS: usize = 3;
 /// of which this many count.
 const MAX_CONTEXT: usize = 256;
-/// The share of calls that must repeat for a period to be a step.
-const REPEATING: f64 = 0.9;
+/// The share of calls that may fail to repeat from step to step.
+const IRREGULAR: f64 = 0.1;
 
 /// An operation, and the communicator that it is on.
 #[derive(Debug, Clone, Copy)]
@@ -71,16 +71,24 @@ impl<'a> History<'a> {
         is_known.then_some((self.0[at], usual))
     }
 
-    /// How many operations a step has: the shortest period of the latest calls.
-    pub(super) fn period(&self) -> Option<usize> {
+    /// How many operations a step has. Layers repeat too, but less exactly than steps. If nothing
+    /// repeats, a step is at least as long as what is on record.
+    pub(super) fn period(&self) -> usize {
         // The sizes of sends may differ from step to step, as in a mixture of experts.
         let form = |call: &Call<'a>| (call.shape(), (!call.op.is_p2p()).then_some(call.op.bytes));
-        let forms = Vec::from_iter(self.0.iter().rev().map(form));
-        (1..=forms.len() / 2).find(|&period| {
+        let forms = Vec::from_iter(self.0.iter().map(form));
+        let (mut best, mut tolerance) = (forms.len().max(1), IRREGULAR);
+        for period in 1..=forms.len() / 2 {
             let pairs = std::iter::zip(&forms, &forms[period..]);
-            let allowed = (pairs.len() as f64 * (1.0 - REPEATING)) as usize;
-            pairs.filter(|(a, b)| a != b).nth(allowed).is_none()
-        })
+            let (all, allowed) = (pairs.len() as f64, pairs.len() as f64 * tolerance);
+            let unlike = pairs.filter(|(a, b)| a != b);
+            match unlike.take(allowed as usize + 1).count() as f64 {
+                0.0 => return period,
+                unlike if unlike <= allowed => (best, tolerance) = (period, unlike / all / 2.0),
+                _ => {}
+            }
+        }
+        best
     }
 
     /// What most of the voters went on with, if most agree in their `form`.

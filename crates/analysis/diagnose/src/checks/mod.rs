@@ -59,7 +59,9 @@ fn stoppage(job: &Job) -> (Vec<Finding>, bool) {
     let hang = hang.or_else(|| failure.is_none().then(|| hang::unexplained(job))?);
     let is_told = |finding: &Finding| finding.kind != Kind::CannotTell;
     let has_stopped = hang.is_some() || failure.as_ref().is_some_and(is_told);
-    let mut findings = match (mismatch::find(job), hang, failure) {
+    let recent = mismatch::recent(job);
+    let old = recent.is_none().then(|| mismatch::old(job)).flatten();
+    let mut findings = match (recent, hang, failure) {
         (Some(mismatch), None, None) => vec![mismatch.because(
             "The job was not seen to stop. If it ran on, its results are wrong from there.",
         )],
@@ -82,6 +84,10 @@ fn stoppage(job: &Job) -> (Vec<Finding>, bool) {
     if let Some(first) = findings.first_mut() {
         first.evidence.extend(failure::first_error(job));
     }
+    // The job ran on from it, so it is not what stopped the job.
+    let old = old.map(|old| old.because("The job ran on, so its results are wrong from there."));
+    let told = findings.iter().take_while(|found| is_told(found)).count();
+    findings.splice(told..told, old);
     (findings, has_stopped)
 }
 

@@ -28,6 +28,8 @@ use crate::{Seconds, stats};
 pub(crate) const SILENCE: Seconds = 0.5;
 /// No shorter wait is taken for a hang, unless the job's own stall setting says so.
 const MIN_PATIENCE: Seconds = 1.0;
+/// A process that works for this long after an error has got over it.
+const SURVIVED: Seconds = 60.0;
 
 /// How much of a process is on record.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -135,6 +137,9 @@ impl Process {
         let usual_pause = time.usual_pause.max(seconds(pace.pauses_ns[0]));
         let stall_after = stall_after(recording).as_secs_f64();
         let patience = (2.0 * usual_pause).max(MIN_PATIENCE).min(stall_after);
+        let mut failures = trouble::failures(recording, clock);
+        // One that it has long worked past, as by making its communicators anew, explains nothing.
+        failures.retain(|failure| active - failure.time < SURVIVED);
         Self {
             id: process.process,
             pid: Some(process.pid),
@@ -159,7 +164,7 @@ impl Process {
             taken: seconds(moment.taken_wall_ns).max(alive),
             stall_after,
             patience,
-            failures: trouble::failures(recording, clock),
+            failures,
             set_ups: set_ups.finish(),
             rails: recording.rails.clone(),
             ends,
@@ -272,8 +277,8 @@ impl Process {
 /// Whether the gap could make a rank that is waiting, or has posted its work, look idle.
 fn hides_work(gap: &Gap) -> bool {
     match gap.part {
-        Part::File | Part::Connections | Part::Communicators | Part::Latest => true,
-        Part::Requests | Part::Operations => gap.loss != Loss::Full,
+        Part::File | Part::Connections | Part::Communicators => true,
+        Part::Requests | Part::Operations | Part::Latest => gap.loss != Loss::Full,
         _ => false,
     }
 }

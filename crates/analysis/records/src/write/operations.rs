@@ -130,10 +130,11 @@ impl Operations {
             return;
         };
         self.spares.close(store, open.cell);
-        if open.begun && event.children > 0 && event.outcome == Outcome::Ok {
-            store.pacer().end(event.end_ns);
-        } else if open.begun {
-            store.pacer().lose_sight(time_ns);
+        match (event.outcome, event.children) {
+            _ if !open.begun => {}
+            (Outcome::Ok, 0) => store.pacer().lose_sight(time_ns),
+            (Outcome::Ok, _) => store.pacer().end(event.end_ns),
+            _ => store.pacer().give_up(time_ns),
         }
     }
 

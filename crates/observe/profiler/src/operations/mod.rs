@@ -13,7 +13,7 @@ use fabtrace_sink::event::{Func, KernelChannel, OpComplete, OpStart, Outcome, Si
 use crate::id::{Id, Tag};
 use crate::operation::{Network, Operation};
 use crate::report::{Communicator, Task};
-use crate::skew::{self, Channels};
+use crate::skew::Channels;
 use crate::table::Table;
 
 const MAX_OPEN: usize = 1 << 14;
@@ -99,12 +99,14 @@ impl Operations {
             launch: self.launch,
             after: self.launch_follows,
             skewed: self.skewed,
+            graph: parent.tag() == Tag::Captured,
             start_ns: out.now_ns(),
             ..Operation::new(task, &self.comm, self.kernel_events)
         };
         self.launch_gives_sign |= self.gives_sign(&op);
-        if op.network == Network::Never && self.comm.nccl < skew::MENDED_IN {
-            self.skewed.insert_first(task.channels.max(1));
+        if op.network == Network::Never {
+            self.skewed
+                .insert_first(self.comm.nccl.skewed_by_send_to_self(task.channels));
         }
         let (seq, bytes) = (op.seq, op.bytes);
         let id = self.home.with(Tag::Op, self.open.insert(op));
@@ -127,6 +129,18 @@ impl Operations {
             numbered: self.kernel_events || parent.tag() != Tag::Captured,
         });
         id
+    }
+
+    /// Adds a Broadcast that NCCL has enqueued without saying so.
+    pub(crate) fn hidden_broadcast(&mut self, out: &mut Emitter, seq: u64) {
+        self.skewed.insert_first(u8::MAX);
+        let task = Task {
+            func: Func::Broadcast,
+            seq: Some(seq),
+            ..Task::default()
+        };
+        let id = self.start(out, Id::NONE, &task);
+        self.enqueued(out, id);
     }
 
     pub(crate) fn enqueued(&mut self, out: &mut Emitter, id: Id) {
@@ -230,7 +244,7 @@ impl Operations {
     /// whether it did. This catches skew that began while NCCL was asked for nothing.
     pub(crate) fn disown_kernel(&mut self, out: &mut Emitter, id: Id, run: &KernelChannel) -> bool {
         let is_too_early =
-            |op: &&mut Operation| op.kernel_needs_proxy() && run.end_ns < op.start_ns;
+            |op: &&mut Operation| op.kernel_follows_start() && run.end_ns < op.start_ns;
         let Some(op) = self.get(id).filter(is_too_early) else {
             return false;
         };

@@ -7,6 +7,7 @@ use fabtrace_sink::Event;
 use fabtrace_sink::event::{Func, Outcome};
 
 use super::*;
+use crate::Release;
 use crate::report::Task;
 
 const PID: u32 = 7;
@@ -67,11 +68,15 @@ struct Watched {
 
 impl Watched {
     fn new() -> Self {
+        Self::on(comm())
+    }
+
+    fn on(comm: Communicator) -> Self {
         let (hub, sink) = (Hub::new(), Collector::default());
         hub.attach("sink", Arc::new(sink.clone()));
         let profiler = Profiler::new(&hub, PID, Some(false));
         Self {
-            context: profiler.open(comm(), new_mask()),
+            context: profiler.open(comm, new_mask()),
             profiler,
             sink,
         }
@@ -151,4 +156,73 @@ fn full_tables_end_old_events_as_unfinished_but_keep_what_is_under_way() {
     assert_eq!(comm.outcomes(), (unfinished(10), unfinished(20)));
     comm.profiler.stop(hung);
     assert_eq!(comm.outcomes(), (vec![Outcome::Ok], vec![Outcome::Ok]));
+}
+
+fn comm_of(release: u32) -> Communicator {
+    Communicator {
+        nccl: Release(release),
+        ..comm()
+    }
+}
+
+#[test]
+fn kernel_events_are_the_default_only_where_nccl_is_safe_with_them() {
+    for (release, expected) in [(0, false), (22803, false), (23007, false), (23102, true)] {
+        let (hub, mask) = (Hub::new(), new_mask());
+        hub.attach("sink", Arc::new(Collector::default()));
+        Profiler::new(&hub, PID, None).open(comm_of(release), mask);
+        let has_kernels = mask.load(Relaxed) as u64 & nccl_abi::profiler::kind::KERNEL_CH != 0;
+        assert_eq!(has_kernels, expected, "{release}");
+    }
+}
+
+#[test]
+fn a_broadcast_is_one_operation_whether_or_not_nccl_reports_it() {
+    for is_reported in [false, true] {
+        let comm = Watched::on(comm_of(23007));
+        for seq in 0..3 {
+            let call = |kind| {
+                What::Call(Call {
+                    kind,
+                    func: "Broadcast",
+                    ..Call::default()
+                })
+            };
+            let group = comm.start(0, call(SpanKind::GroupApi));
+            comm.profiler
+                .stop(comm.start(group, call(SpanKind::CollApi)));
+            if is_reported {
+                let task = Task {
+                    func: Func::Broadcast,
+                    seq: Some(seq),
+                    ..Task::default()
+                };
+                comm.profiler.stop(comm.start(0, What::Task(task)));
+            }
+            comm.profiler.stop(group);
+        }
+        let starts = comm
+            .sink
+            .take()
+            .into_iter()
+            .filter_map(|record| match record.event {
+                Event::OpStart(start) => Some((start.func, start.seq)),
+                _ => None,
+            });
+        assert_eq!(
+            Vec::from_iter(starts),
+            [0, 1, 2].map(|seq| (Func::Broadcast, seq))
+        );
+    }
+}
+
+#[test]
+fn a_group_gets_a_handle_though_no_sink_wants_it() {
+    let profiler = Profiler::new(&Hub::new(), PID, Some(false));
+    let what = What::Call(Call {
+        kind: SpanKind::Group,
+        ..Call::default()
+    });
+    let context = profiler.open(comm_of(22707), new_mask());
+    assert_ne!(profiler.start(context, Start { parent: 0, what }), 0);
 }

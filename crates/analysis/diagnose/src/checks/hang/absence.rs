@@ -33,13 +33,32 @@ impl<'a> Hang<'a> {
         let finding = match lacking.min_by(fewest_then_first) {
             Some(gathering) => {
                 let absent = gathering.absent.iter().filter(|seat| is_idle(seat.who));
-                self.missed_collective(gathering, &absent.copied().collect::<Vec<_>>())
+                let absent: Vec<Seat<'a>> = absent.copied().collect();
+                let finding = self.missed_collective(gathering, &absent);
+                match idle
+                    .iter()
+                    .all(|&who| absent.iter().any(|seat| seat.who == who))
+                {
+                    true => finding,
+                    false => self.all_absent(&idle, &finding),
+                }
             }
             None => self
                 .missed_message(&idle)
                 .or_else(|| self.missed_set_up(&idle))?,
         };
         Some(finding)
+    }
+
+    /// They are missed on several communicators, and any of them may hold the rest up unrecorded.
+    fn all_absent(&self, idle: &[Who], example: &Finding) -> Finding {
+        let name = self.job.group_name(idle);
+        let summary = format!("{name} never posted what other ranks wait for.");
+        self.never_posted(summary, idle)
+            .because(&example.summary)
+            .because(
+                "They may be waiting for one of their number outside NCCL, which is not on record.",
+            )
     }
 
     fn is_busy(&self, who: Who) -> bool {

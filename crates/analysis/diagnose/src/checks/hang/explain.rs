@@ -33,7 +33,7 @@ impl<'a> Hang<'a> {
         } else if let Some(finding) = self.wrong_order(ends) {
             finding
         } else if ends.unknown {
-            self.off_the_record()
+            self.off_the_record(ends)
         } else if ends.circle.is_empty() {
             return None;
         } else {
@@ -63,17 +63,20 @@ impl<'a> Hang<'a> {
         }
     }
 
-    fn off_the_record(&self) -> Finding {
+    fn off_the_record(&self, ends: &Ends) -> Finding {
         let job = self.job;
         let unknown = (0..job.processes.len()).filter(|&who| !self.is_witness(who));
         let unknown: Vec<Who> = unknown.filter(|&who| !self.fell_silent(who)).collect();
         let name = job.group_name(&unknown);
         let culprit = job.blame(&unknown);
-        if unknown.len() == 1 || culprit.host.is_some() {
+        let is_sole_lead = !ends.tangled && unknown.len() * 2 < job.processes.len();
+        if is_sole_lead && (unknown.len() == 1 || culprit.host.is_some()) {
             let summary = format!("The waits lead to {name}, with no usable record of that time.");
             return Finding::new(Kind::NoRecord, summary, SNAPSHOT_ADVICE)
                 .blaming(culprit)
-                .because("All other ranks are on record, and none of them holds the job up.");
+                .because(
+                    "All other ranks are on record, and none of them is seen to hold the job up.",
+                );
         }
         let summary = match unknown.is_empty() {
             true => "The job hangs, but the waits lead to ranks that are not on record.".to_owned(),

@@ -132,6 +132,9 @@ impl<'a> Hang<'a> {
                     }
                 }
                 None => match front {
+                    Some(front) if op.is_p2p() && !front.ops.iter().any(|op| op.is_p2p()) => {
+                        &mut gathering.absent
+                    }
                     Some(front) if front.is_live() || is_calling => &mut gathering.present,
                     Some(_) => &mut gathering.behind,
                     None if has_not_joined(seat, op) => &mut gathering.absent,

@@ -37,6 +37,8 @@ pub(super) struct Ends {
     pub(super) wires: Vec<usize>,
     /// Whether some wait leads off the record.
     pub(super) unknown: bool,
+    /// Whether some processes wait for each other in more than one operation.
+    pub(super) tangled: bool,
     /// Processes that wait for each other and for nothing else,
     pub(super) circle: Vec<Who>,
     /// and the gatherings in which they do.
@@ -66,7 +68,11 @@ pub(super) fn ends(hang: &Hang<'_>) -> Ends {
     for (number, nodes) in components.iter().enumerate() {
         let mut successors = nodes.iter().flat_map(|&node| graph.neighbors(node));
         let leads_on = successors.any(|next| component_of[next.index()] != number);
-        if leads_on || !search.discovered.contains(nodes[0].index()) {
+        if !search.discovered.contains(nodes[0].index()) {
+            continue;
+        }
+        ends.tangled |= nodes.len() > 1 && is_tangled(&graph, nodes, &component_of);
+        if leads_on {
             continue;
         }
         for &node in nodes {
@@ -94,6 +100,16 @@ pub(super) fn ends(hang: &Hang<'_>) -> Ends {
         list.sort_unstable();
     }
     ends
+}
+
+/// Whether the processes of a component wait in a collective and also in something else.
+fn is_tangled(graph: &DiGraph<Node, ()>, nodes: &[NodeIndex], component_of: &[usize]) -> bool {
+    let is_process = |node: &NodeIndex| matches!(graph[*node], Node::Process(_));
+    let gatherings = nodes.iter().filter(|node| !is_process(node)).count();
+    let is_inside = |node: &NodeIndex| component_of[node.index()] == component_of[nodes[0].index()];
+    let processes = nodes.iter().copied().filter(is_process);
+    let mut awaited = processes.flat_map(|node| graph.neighbors(node));
+    gatherings > 1 || (gatherings == 1 && awaited.any(|node| is_process(&node) && is_inside(&node)))
 }
 
 fn build(hang: &Hang<'_>) -> (DiGraph<Node, ()>, NodeIndex) {

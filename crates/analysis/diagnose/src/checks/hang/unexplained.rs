@@ -45,7 +45,10 @@ fn idle_too_long(job: &Job) -> Option<Finding> {
             .iter()
             .any(|m| m.closed.is_none() && !m.ops.is_empty())
     };
-    let idle = job.recorded().map(|(_, process)| {
+    // Ranks that have ended do not make the others any less idle.
+    let all_ended = job.recorded().all(|(_, process)| process.is_silent());
+    let judged = job.recorded().filter(|(_, p)| all_ended || !p.is_silent());
+    let idle = judged.map(|(_, process)| {
         let limit = (process.active - process.started).clamp(0.0, process.stall_after);
         let is_idle = process.quiet() >= limit.max(IDLE_AT_START).max(process.patience);
         (has_worked(process) && is_idle).then(|| process.quiet())

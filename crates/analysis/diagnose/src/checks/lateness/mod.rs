@@ -86,7 +86,11 @@ fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
         let is_bad_luck = total < STARVED_TOTAL * starved && typical < STARVED_REST * starved;
         cost >= MIN_COST + STARVED_COST * starved && total >= MIN_TOTAL && !is_bad_luck
     };
-    let few = (1..=survey.standings.len() / 2).find(is_costly)?;
+    let stands_out =
+        |&few: &usize| survey.standings[few - 1].rest - survey.standings[few].rest >= MIN_COST;
+    let few = (1..=survey.standings.len() / 2)
+        .filter(stands_out)
+        .find(is_costly)?;
     // One that seldom communicates rests much, and may hold nobody up.
     let usual = stats::median(survey.standings.iter().map(|s| s.operations as f64))?;
     let takes_part = |standing: &Standing| standing.operations as f64 >= usual / 4.0;

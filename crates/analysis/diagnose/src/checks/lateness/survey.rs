@@ -1,5 +1,7 @@
 //! How much each rank has rested, over the whole run and over ever more recent parts of it.
 
+use std::cell::OnceCell;
+
 use fabtrace_records::{Pace, REST_CLASSES};
 
 use super::MIN_TIMES;
@@ -10,14 +12,25 @@ use crate::{Seconds, stats};
 
 /// The shortest part of a run that is judged by itself.
 const MIN_PART: Seconds = 10.0;
-/// Rests that come less often than once in this many steps are chores, if they are long enough:
+/// Rests that come less often than once in this many steps are chores,
 const RARE: f64 = 14.0;
-/// this long on any rank,
+/// and so are those that come this far apart,
+const FAR_APART: Seconds = 120.0;
+/// if they are this long on any rank,
 const CHORE: Seconds = 1.0;
 /// or this long on rank 0, which by custom logs and evaluates for all.
 const FIRST_RANKS_CHORE: Seconds = 0.25;
 /// The most of its time in which a rank's rests may have gone unseen.
 const MAX_BLIND: f64 = 0.05;
+
+/// A process that has sums of rests.
+#[derive(Debug)]
+struct Paced<'a> {
+    who: Who,
+    process: &'a Process,
+    /// How many operations a step has. Few surveys need it.
+    period: OnceCell<usize>,
+}
 
 /// The ranks over one span of time.
 #[derive(Debug)]
@@ -59,20 +72,24 @@ impl Survey {
 
 /// The longest first. The error says why there is none.
 pub(super) fn all(job: &Job) -> Result<Vec<Survey>, &'static str> {
-    let paced: Vec<(Who, &Process)> = job
-        .recorded()
-        .filter(|(_, p)| !p.paces.is_empty())
-        .collect();
-    let is_blind = |&(_, process): &(Who, &Process)| {
+    let paced = job.recorded().filter(|(_, p)| !p.paces.is_empty());
+    let paced = Vec::from_iter(paced.map(|(who, process)| Paced {
+        who,
+        process,
+        period: OnceCell::new(),
+    }));
+    let is_blind = |Paced { process, .. }: &Paced<'_>| {
         let (end, pace) = process.paces[process.paces.len() - 1];
         seconds(pace.blind_ns) > MAX_BLIND * (end - process.first_work)
     };
     if paced.len() < 2 || paced.iter().any(is_blind) {
-        return Err("NCCL does not show when the operations of two or more ranks begin and end");
+        return Err(
+            "the ends of some operations are not on record, as without kernel events (FABTRACE_KERNEL_EVENTS)",
+        );
     }
-    let first_work = stats::median(paced.iter().map(|(_, process)| process.first_work));
+    let first_work = stats::median(paced.iter().map(|paced| paced.process.first_work));
     let whole = survey(&paced, |_| Some((first_work?, Pace::default())));
-    let (_, model) = paced[0];
+    let model = paced[0].process;
     let parts = model.paces.iter().filter_map(|&(from, _)| {
         let length = model.paces.last()?.0 - from;
         let nearest = |process: &Process| {
@@ -90,12 +107,12 @@ pub(super) fn all(job: &Job) -> Result<Vec<Survey>, &'static str> {
 
 /// `start` gives the time from which a process is judged, and its sums then.
 fn survey(
-    paced: &[(Who, &Process)],
+    paced: &[Paced<'_>],
     start: impl Fn(&Process) -> Option<(Seconds, Pace)>,
 ) -> Option<Survey> {
     let parts = paced
         .iter()
-        .map(|&(_, process)| Part::new(process, start(process)?));
+        .map(|paced| Part::new(paced, start(paced.process)?));
     let parts: Vec<Part> = parts.collect::<Option<_>>()?;
     // While one rank pauses, all stand still.
     let pauses = stats::max(parts.iter().map(|part| part.pauses))?;
@@ -107,7 +124,7 @@ fn survey(
     let share = |part: &Part, time: Seconds| time / (part.span - pauses).max(span / 2.0);
     let usual = |of: fn(&Part) -> Seconds| stats::median(parts.iter().map(|p| share(p, of(p))));
     let (rest, cpu, gpu) = (usual(|p| p.rest)?, usual(|p| p.cpu)?, usual(|p| p.gpu)?);
-    let standings = std::iter::zip(paced, &parts).map(|(&(who, _), part)| {
+    let standings = std::iter::zip(paced, &parts).map(|(&Paced { who, .. }, part)| {
         let late = (share(part, part.rest) - rest).max(0.0);
         let gpu = (share(part, part.gpu) - gpu).clamp(0.0, late);
         Standing {
@@ -140,7 +157,8 @@ struct Part {
 }
 
 impl Part {
-    fn new(process: &Process, (from, before): (Seconds, Pace)) -> Option<Self> {
+    fn new(paced: &Paced<'_>, (from, before): (Seconds, Pace)) -> Option<Self> {
+        let process = paced.process;
         let &(until, after) = process.paces.last()?;
         let since = |of: &dyn Fn(&Pace) -> u64| of(&after).saturating_sub(of(&before));
         let counts: [u64; REST_CLASSES] = std::array::from_fn(|c| since(&|pace| pace.rests[c]));
@@ -153,14 +171,16 @@ impl Part {
         } else {
             CHORE
         };
-        let period = std::cell::LazyCell::new(|| History::of(process).period().unwrap_or(1));
+        let period = || *paced.period.get_or_init(|| History::of(process).period());
+        let is_rare = |times: f64| {
+            times * FAR_APART < until - from || times * RARE < operations as f64 / period() as f64
+        };
         let is_pause = |&class: &usize| {
             // Rests of one length may fall into two classes.
             let count = |classes: &[u64]| classes.iter().fold(0_u64, |a, &b| a.saturating_add(b));
             let around = count(&counts[class - 1..(class + 2).min(REST_CLASSES)]);
             let is_long = sums[class] >= chore * counts[class] as f64 && counts[class] > 0;
-            count(&counts[class - 1..]) < MIN_TIMES
-                || (is_long && around as f64 * RARE < (operations / *period as u64) as f64)
+            count(&counts[class - 1..]) < MIN_TIMES || (is_long && is_rare(around as f64))
         };
         let pauses = (1..REST_CLASSES)
             .filter(is_pause)

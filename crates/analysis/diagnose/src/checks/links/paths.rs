@@ -103,10 +103,8 @@ fn add_route(paths: &mut BTreeMap<Path, Transits>, route: Route<'_>) {
     let transit = receiver.done_at - sender.ready_at;
     transits.quickest = stats::min(transits.quickest.into_iter().chain([transit]));
     // A receiver that comes late finds much data waiting, unless it only had to wait for a slot.
-    if receiver.ready_at < sender.ready_at || receiver.ready > SLOTS {
-        transits.add(
-            sender.bytes,
-            receiver.done_at - sender.ready_at.max(receiver.ready_at),
-        );
+    let waited = receiver.done_at - sender.ready_at.max(receiver.ready_at);
+    if receiver.ready_at - sender.ready_at < waited.max(0.0) || receiver.ready > SLOTS {
+        transits.add(sender.bytes, waited);
     }
 }

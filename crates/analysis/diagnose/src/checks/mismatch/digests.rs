@@ -6,7 +6,7 @@ use super::ADVICE;
 use crate::job::{Comm, Job, Seat};
 use crate::{Finding, Kind};
 
-pub(super) fn find(job: &Job) -> Option<Finding> {
+pub(in crate::checks) fn find(job: &Job) -> Option<Finding> {
     job.numbered_comms().find_map(|comm| in_comm(job, comm))
 }
 

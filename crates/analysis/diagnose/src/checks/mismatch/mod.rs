@@ -5,6 +5,8 @@ mod collectives;
 mod digests;
 mod pairs;
 
+pub(super) use digests::find as old;
+
 use crate::job::Job;
 use crate::{Finding, stats};
 
@@ -12,9 +14,8 @@ const ADVICE: &str = "Every rank must call the same collectives in the same orde
     sizes and datatypes. Look for a branch, an exception or a tensor shape that depends on the rank \
     or its data.";
 
-/// The earliest disagreement among the latest operations, or else one from before them.
-pub(super) fn find(job: &Job) -> Option<Finding> {
+/// The earliest disagreement among the latest operations.
+pub(super) fn recent(job: &Job) -> Option<Finding> {
     let recent = collectives::find(job).into_iter().chain(pairs::find(job));
-    let earliest = stats::least(recent, |(time, _)| *time);
-    (earliest.map(|(_, finding)| finding)).or_else(|| digests::find(job))
+    stats::least(recent, |(time, _)| *time).map(|(_, finding)| finding)
 }

@@ -1,0 +1,29 @@
+//! How the releases of NCCL differ, in what they report to a profiler.
+
+/// A release, such as 23102 for 2.31.2. It is 0 where NCCL does not say.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Release(pub u32);
+
+impl Release {
+    /// Whether kernel events are safe to ask for. Before 2.31 NCCL gives each one a proxy operation.
+    /// With CUDA graphs it can then free memory twice, or hang as it destroys a communicator.
+    pub(crate) fn has_safe_kernel_events(self) -> bool {
+        self.0 >= 23100
+    }
+
+    /// How many of the first channels a send to self on `channels` channels may skew.
+    pub(crate) fn skewed_by_send_to_self(self, channels: u8) -> u8 {
+        match self.0 {
+            23100.. => 0,
+            // These spread its channels over all that there are.
+            1..22800 => u8::MAX,
+            _ => channels.max(1),
+        }
+    }
+
+    /// Whether a Broadcast shows as a call and nothing more, unless the user has switched
+    /// `NCCL_ALLGATHERV_ENABLE` off.
+    pub(crate) fn may_hide_broadcasts(self) -> bool {
+        (22902..=23203).contains(&self.0)
+    }
+}
