@@ -201,7 +201,14 @@ fn only_the_wait_for_its_own_gpu_is_put_down_to_the_gpu() {
             ..all_reduce(2)
         });
         sleep(PAUSE);
-        host.state(comm.step(recv, 0), state::RECV_GPU_WAIT, 0);
+        let step = comm.step(recv, 0);
+        for state in [
+            state::RECV_WAIT,
+            state::RECV_FLUSH_WAIT,
+            state::RECV_GPU_WAIT,
+        ] {
+            host.state(step, state, 0);
+        }
         ready(send);
         host.stop(send);
         host.stop(recv);

@@ -12,19 +12,22 @@ use crate::jobs::{Fault, Job};
 use crate::machine::MS;
 use crate::shapes::Shape;
 
+fn jobs(shapes: &[Shape], fault: Fault) -> impl Iterator<Item = Job> {
+    let is_full = std::env::var_os("CAMPAIGN").is_some_and(|size| size == "full");
+    let needs_network = matches!(fault, Fault::SlowLink | Fault::StuckLink);
+    shapes.iter().flat_map(move |&shape| {
+        (0..if is_full { 40 } else { 2 }).map(move |round| {
+            let seed = round << 16 | (fault as u64) << 8 | shape as u64;
+            Job::new(shape, fault, needs_network || round % 2 == 0, seed)
+        })
+    })
+}
+
 /// Runs a fault on these shapes. `expected` is the one finding, and words that it must have.
 #[track_caller]
 fn check(shapes: &[Shape], fault: Fault, expected: Option<(Kind, &str)>) {
-    let is_full = std::env::var_os("CAMPAIGN").is_some_and(|size| size == "full");
-    let needs_network = matches!(fault, Fault::SlowLink | Fault::StuckLink);
-    for &shape in shapes {
-        for round in 0..if is_full { 40 } else { 2 } {
-            let seed = round << 16 | (fault as u64) << 8 | shape as u64;
-            judge(
-                &Job::new(shape, fault, needs_network || round % 2 == 0, seed),
-                expected,
-            );
-        }
+    for job in jobs(shapes, fault) {
+        judge(&job, expected);
     }
 }
 
@@ -135,17 +138,28 @@ fn stragglers_at_one_step_in_ten() {
 }
 
 #[test]
-fn slow_and_stuck_links() {
+fn a_slow_link() {
     check(
         &Shape::ALL,
         Fault::SlowLink,
         Some((Kind::SlowRail, "is slow")),
     );
-    check(
-        &Shape::ALL,
-        Fault::StuckLink,
-        Some((Kind::StuckRail, "Nothing")),
-    );
+}
+
+/// One stuck path looks the same whichever end has failed, so the finding names both.
+#[test]
+fn a_stuck_link() {
+    for job in jobs(&Shape::ALL, Fault::StuckLink) {
+        let report = job.diagnose();
+        let found = &report.findings[0];
+        let far = found.culprit.far_end.as_ref().map(|far| far.rank);
+        let ends = [Some(found.culprit.rank), far].map(Option::flatten);
+        assert_eq!(found.kind, Kind::StuckRail, "{job:?}\n{report}");
+        assert!(
+            ends.contains(&Some(job.culprit as i32)),
+            "{job:?}\n{report}"
+        );
+    }
 }
 
 /// The ring of these jobs holds only their last steps.
