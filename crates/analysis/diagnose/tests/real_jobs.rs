@@ -34,6 +34,7 @@ const SAMPLES: &[(&str, Truth)] = &[
     ("socket-graph-loader", Some((NeverPosted, Some(2), "#23 (in a CUDA graph)"))),
     ("socket-pipeline-loaded-cores", None),
     ("socket-pipeline-skipped-step", Some((Deadlock, Some(2), "usually calls Recv"))),
+    ("socket-pipeline-stuck-gpu", Some((GpuStuck, Some(1), "Recv #35"))),
     ("socket-two-groups-sigkill", Some((Died, Some(2), "died"))),
 ];
 

@@ -17,7 +17,7 @@ use fabtrace_records::{Gap, Liveness, Loss, Moment, Pace, Part, Recording};
 use fabtrace_sink::event::Rail;
 
 pub(crate) use ends::{End, Open};
-pub(crate) use member::{Flow, Member};
+pub(crate) use member::{Flow, FlowKey, Member};
 pub(crate) use op::{Op, Stage};
 pub(crate) use time::{Activity, Breakdown};
 pub(crate) use trouble::{Failure, Peer, SetUp};

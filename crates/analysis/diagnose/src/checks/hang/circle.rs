@@ -48,7 +48,7 @@ impl<'a> Hang<'a> {
                     format!("Every rank has posted {op}{on}, and all wait for each other.")
                 }
                 None => format!(
-                    "{names} wait for each other's messages, and the record does not say why."
+                    "The waits end at the messages of {names}, and the record does not say why."
                 ),
             };
             return Finding::new(Kind::CannotTell, summary, STACKS_ADVICE);

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use super::fronts::Front;
 use super::waits::{Awaited, Gathering, Hang};
 use crate::job::{Comm, Seat};
-use crate::summary::{Op, SILENCE, Stage};
+use crate::summary::{FlowKey, Op, SILENCE, Stage};
 
 type Fronts<'a> = FxHashMap<i32, Front<'a>>;
 
@@ -53,6 +53,10 @@ impl<'a> Hang<'a> {
                         waits.push((on, op));
                     }
                 }
+                let is_fed = |op: &&Op| self.has_its_data(comm, front.seat, op);
+                if front.stage == Stage::Open && front.ops.iter().all(is_fed) {
+                    waits.clear();
+                }
                 if waits.is_empty() {
                     waits.push((Awaited::Turn(front.seat, front.ops[0]), front.ops[0]));
                 }
@@ -61,6 +65,26 @@ impl<'a> Hang<'a> {
                 }
             }
         }
+    }
+
+    /// Whether this is a receive whose data has arrived, so that a running kernel would take it.
+    fn has_its_data(&self, comm: &'a Comm, seat: Seat<'a>, op: &Op) -> bool {
+        let sender = op.peer.and_then(|peer| self.job.seat(comm, peer));
+        let Some(sender) = sender.filter(|_| op.func == Func::Recv) else {
+            return false;
+        };
+        let is_its = |key: FlowKey| {
+            (key.func, key.seq, Some(key.peer), key.sends) == (Func::Send, op.seq, op.peer, false)
+        };
+        let flows = seat.member.flows.iter();
+        let mut open = flows
+            .filter(|flow| is_its(flow.key) && !flow.is_over)
+            .peekable();
+        open.peek().is_some()
+            && open.all(|flow| {
+                let sent = sender.member.other_end_of(flow, seat.member.rank);
+                flow.done >= flow.ready.max(1) && sent.is_some_and(|sent| sent.done >= flow.done)
+            })
     }
 
     fn partner(

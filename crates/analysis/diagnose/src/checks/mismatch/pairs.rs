@@ -79,6 +79,7 @@ fn describe(job: &Job, comm: &Comm, first: Pair<'_>, unequal: &[Pair<'_>]) -> Fi
     };
     let name = |side: usize| match odd == Some(side) {
         true => job.name(first[side].0),
+        false if sender.member.rank == receiver.member.rank => "it".to_owned(),
         false => job.short_name(first[side].0),
     };
     let summary = format!(
