@@ -39,6 +39,13 @@ impl Shard {
         self.bump(first + bounds.len() + 1, value);
     }
 
+    fn clear_levels(&mut self) {
+        let is_level = |metric: &&Metric| matches!(metric.family().kind, Kind::Gauge | Kind::Age);
+        for at in Metric::ALL.iter().filter(is_level).flat_map(|metric| metric.cells()) {
+            *self.0[at].get_mut() = 0;
+        }
+    }
+
     #[inline(always)]
     fn bump(&self, cell: usize, amount: u64) {
         let cell = &self.0[cell];
@@ -82,9 +89,16 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
+    /// Takes over the shard of a source that has ended since the last sum, if there is one.
     pub(crate) fn new_shard(&self) -> Arc<Shard> {
+        let mut shards = lock(&self.new_shards);
+        for shard in shards.iter_mut() {
+            if Arc::get_mut(shard).map(Shard::clear_levels).is_some() {
+                return Arc::clone(shard);
+            }
+        }
         let shard = Arc::new(Shard([const { AtomicU64::new(0) }; CELLS]));
-        lock(&self.new_shards).push(Arc::clone(&shard));
+        shards.push(Arc::clone(&shard));
         shard
     }
 
@@ -150,9 +164,13 @@ mod tests {
             shard.add(Metric::Bytes, [0], 5);
             shard.set(Metric::Connections, [0], 1);
         }
+        let next = registry.new_shard();
+        assert_eq!(lock(&registry.new_shards).len(), 1);
         let totals = summer.sum(&registry);
         assert_eq!(totals.0[Metric::Bytes.cell([0])], 15);
         assert_eq!(totals.0[Metric::Connections.cell([0])], 0);
+        drop(next);
+        assert_eq!(summer.sum(&registry).0[Metric::Bytes.cell([0])], 15);
         assert!(summer.shards.is_empty());
     }
 }
