@@ -14,7 +14,6 @@ mod common;
 mod exits;
 mod forks;
 mod guest;
-mod hosts;
 mod killed;
 mod network;
 mod records;

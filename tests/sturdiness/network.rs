@@ -4,16 +4,15 @@ use std::thread;
 use std::time::Duration;
 
 use fabtrace_driver::{log, poll};
-use support::{Job, Program, Rank, Running, limit};
+use support::{Hosts, Job, Program, Rank, Running, limit};
 
 use crate::common::*;
-use crate::hosts::Hosts;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Starts a job on new hosts, and cuts `rails` once data flows.
 fn start_and_cut(job: Job, rails: &[usize]) -> Option<(Running, Hosts)> {
-    let hosts = Hosts::new()?;
+    let hosts = Hosts::new(2, 2)?;
     let mut job = hosts.place(job).start();
     job.get("flowing");
     hosts.cut(rails);

@@ -41,7 +41,11 @@ impl Shard {
 
     fn clear_levels(&mut self) {
         let is_level = |metric: &&Metric| matches!(metric.family().kind, Kind::Gauge | Kind::Age);
-        for at in Metric::ALL.iter().filter(is_level).flat_map(|metric| metric.cells()) {
+        for at in Metric::ALL
+            .iter()
+            .filter(is_level)
+            .flat_map(|metric| metric.cells())
+        {
             *self.0[at].get_mut() = 0;
         }
     }

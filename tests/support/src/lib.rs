@@ -27,6 +27,7 @@
 mod board;
 mod child;
 mod gpu;
+mod hosts;
 mod job;
 mod paths;
 pub mod pattern;
@@ -40,6 +41,7 @@ mod wait;
 pub use crate::board::Board;
 pub use crate::child::{Child, Finished, Signal};
 pub use crate::gpu::run_on_gpu;
+pub use crate::hosts::Hosts;
 pub use crate::job::{Job, Program, Running};
 pub use crate::paths::{command, libfabric2, library, program, python, repository, skip, tool};
 pub use crate::rank::Rank;

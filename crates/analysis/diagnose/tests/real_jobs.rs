@@ -85,3 +85,18 @@ fn the_json_says_which_checks_could_not_be_run_and_how_late_each_rank_is() {
             .contains("Not checked for slow links: no traffic")
     );
 }
+
+#[test]
+fn a_rank_that_is_left_out_of_a_deadlock_is_not_blamed_for_it() {
+    let sample =
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples/one-host-two-groups-order");
+    for missing in 0..4 {
+        let kept = (0..4).filter(|&file| file != missing);
+        let files = Vec::from_iter(kept.map(|file| sample.join(format!("{file}.ftrec"))));
+        let report = fabtrace_diagnose::diagnose(&files, &Options::default()).unwrap();
+        assert!(
+            matches!(report.findings[0].culprit.rank, None | Some(2)),
+            "{report}"
+        );
+    }
+}

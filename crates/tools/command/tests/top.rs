@@ -181,3 +181,18 @@ fn the_screen_scrolls_and_gives_the_terminal_back() {
     tmux.wait_for("before\nstatus 0");
     tmux.wait_for(" icanon");
 }
+
+#[test]
+fn a_hang_that_only_the_profiler_sees_is_shown() {
+    let sandbox = hostile_ranks(1);
+    let path = sandbox.run_dir().join("0.ftrec");
+    let mut recording = Recording::load(&path).unwrap();
+    (recording.connections, recording.requests, recording.records) = Default::default();
+    recording.moment.liveness = fabtrace_records::Liveness::Running;
+    recording.save(&path).unwrap();
+    let text = top(&sandbox, &["--once"]);
+    assert!(
+        text.contains("stalled") && text.contains("The job hangs"),
+        "{text}"
+    );
+}

@@ -186,3 +186,11 @@ fn a_straggler_that_began_late_in_a_long_run() {
     (job.ranks, job.culprit, job.steps, job.at, job.delay) = (4, 1, 8000, 7300, 10 * MS);
     judge(&job, Some((Kind::Straggler, "on the CPU,")));
 }
+
+/// Its layers repeat a thousand times as often as its pauses, which are no checkpoints for that.
+#[test]
+fn a_straggler_that_is_seconds_late_in_each_step_of_a_deep_model() {
+    let mut job = Job::new(Shape::Many, Fault::SlowCpu, false, 5);
+    (job.ranks, job.culprit, job.steps, job.delay) = (4, 0, 12, 2000 * MS);
+    judge(&job, Some((Kind::Straggler, "on the CPU,")));
+}

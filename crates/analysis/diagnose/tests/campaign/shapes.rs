@@ -75,7 +75,7 @@ impl Shape {
             Self::Many => {
                 for _ in 0..999 {
                     compute(&mut work, 30 * US);
-                    work.push(collective(WORLD, Func::AllReduce, 4096));
+                    work.push(collective(WORLD, Func::AllReduce, 2048));
                 }
             }
             Self::Fsdp | Self::TensorByData => {

@@ -99,3 +99,11 @@ fn a_fabric_error_names_its_rail_and_not_those_who_followed() {
     assert_finds(&report, Kind::Failed, Some(1));
     assert_eq!(report.findings[0].culprit.rail, Some(1));
 }
+
+#[test]
+fn a_rank_that_dies_while_the_others_wait_outside_nccl_is_named() {
+    let (mut scene, _) = trained_in(Scene::new(1, 4, 4), false);
+    scene.ranks[1].liveness = fabtrace_records::Liveness::Dead;
+    scene.pass(60 * SECOND);
+    assert_finds(&scene.diagnose(), Kind::Died, Some(1));
+}

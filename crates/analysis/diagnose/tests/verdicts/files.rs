@@ -162,3 +162,32 @@ fn senseless_events_give_a_report() {
         assert!(report.html().ends_with("</html>"), "seed {seed}");
     }
 }
+
+#[test]
+fn an_older_snapshot_does_not_win_after_the_clock_steps_back() {
+    let dir = tempfile::tempdir().unwrap();
+    let (mut scene, world) = trained(4);
+    let save = |scene: &Scene, name: &str, ahead_ns: u64| {
+        for who in 0..4 {
+            let mut recording = scene.recording(who, scene.ranks[who].now);
+            recording.moment.heartbeat_wall_ns += ahead_ns;
+            recording.moment.taken_wall_ns += ahead_ns;
+            recording
+                .save(&dir.path().join(format!("{name}{who}.ftrec")))
+                .unwrap();
+        }
+    };
+    save(&scene, "older", 600 * SECOND);
+    scene.post_without(&world, &[2]);
+    scene.pass(60 * SECOND);
+    save(&scene, "newer", 0);
+    assert_finds(&diagnose(dir.path()), Kind::NeverPosted, Some(2));
+}
+
+#[test]
+fn a_host_is_not_blamed_because_only_the_other_is_on_record() {
+    let (mut scene, world) = trained_in(Scene::new(1, 4, 2), true);
+    scene.post_without(&world, &[2]);
+    scene.pass(60 * SECOND);
+    assert_finds(&scene.diagnose_without(&[2, 3]), Kind::CannotTell, None);
+}

@@ -6,7 +6,10 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 
 use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int};
-use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitId, WaitIdOptions, set_parent_process_death_signal,
+    setrlimit, waitid,
+};
 
 /// The signals that ask a job to end.
 const ENDING: [c_int; 5] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, libc::SIGABRT];
@@ -23,7 +26,8 @@ const OTHERS: [c_int; 6] = [
 /// Why [`Child::wait`] returned.
 #[derive(Debug)]
 pub(super) enum Waited {
-    Ended(ExitStatus),
+    /// It is not reaped yet, so that its status can still be read from `/proc`.
+    Ended { is_success: bool },
     /// The signal is the caller's to pass on.
     AskedToEnd(libc::siginfo_t),
 }
@@ -56,8 +60,11 @@ impl Child {
     /// Passes signals on, until the command has ended or a signal asks it to.
     pub(super) fn wait(&mut self) -> io::Result<Waited> {
         loop {
-            if let Some(status) = self.process.try_wait()? {
-                return Ok(Waited::Ended(status));
+            let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+            if let Some(status) = waitid(WaitId::Pid(Pid::from_child(&self.process)), peek)? {
+                return Ok(Waited::Ended {
+                    is_success: status.exit_status() == Some(0),
+                });
             }
             match next_signal(&self.awaited) {
                 Some(info) if ENDING.contains(&info.si_signo) => {
@@ -67,6 +74,10 @@ impl Child {
                 _ => {}
             }
         }
+    }
+
+    pub(super) fn reap(mut self) -> io::Result<ExitStatus> {
+        self.process.wait()
     }
 
     pub(super) fn pass_on(&self, info: &libc::siginfo_t) {

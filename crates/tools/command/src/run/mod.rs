@@ -70,9 +70,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     let watch = Watch::start(evidence.launch().clone());
-    let status = loop {
+    let is_success = loop {
         match child.wait()? {
-            Waited::Ended(status) => break status,
+            Waited::Ended { is_success } => break is_success,
             // A job that hangs ends this way, and its ranks may tidy their files away.
             Waited::AskedToEnd(signal) => {
                 let copies = evidence.copy();
@@ -81,9 +81,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
             }
         }
     };
-    if !status.success() {
+    if !is_success {
         watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));
     }
-    Ok(child::exit_like(status))
+    Ok(child::exit_like(child.reap()?))
 }

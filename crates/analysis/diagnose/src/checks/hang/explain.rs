@@ -6,6 +6,7 @@ use fabtrace_sink::event::Fault;
 use super::graph::Ends;
 use super::waits::{Awaited, Gathering, Hang, Wait};
 use crate::checks::failure;
+use crate::checks::habit::History;
 use crate::job::{Job, Who};
 use crate::{Finding, Kind, Seconds, stats, words};
 
@@ -70,7 +71,11 @@ impl<'a> Hang<'a> {
         let name = job.group_name(&unknown);
         let culprit = job.blame(&unknown);
         let is_sole_lead = !ends.tangled && unknown.len() * 2 < job.processes.len();
-        if is_sole_lead && (unknown.len() == 1 || culprit.host.is_some()) {
+        let has_strayed = |who: Who| History::of(&job[who]).departure().is_some();
+        if is_sole_lead
+            && (unknown.len() == 1 || culprit.host.is_some())
+            && !job.recorded().any(|(who, _)| has_strayed(who))
+        {
             let summary = format!("The waits lead to {name}, with no usable record of that time.");
             return Finding::new(Kind::NoRecord, summary, SNAPSHOT_ADVICE)
                 .blaming(culprit)
