@@ -30,7 +30,8 @@ pub enum Error {
     /// There is nothing to read.
     #[error(
         "no recorder files in {places}. A job that ends cleanly leaves none; for one that hangs \
-         or was killed, run `fabtrace snapshot` on each of its hosts"
+         or was killed, run `fabtrace snapshot` on each of its hosts. With --profiler-only there \
+         are none until all ranks have joined a communicator"
     )]
     Empty {
         /// Where it looked.

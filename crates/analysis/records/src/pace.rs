@@ -9,6 +9,8 @@
 pub const REST_CLASSES: usize = 16;
 /// The first operations wait for other ranks to start, which says nothing of the job's habits.
 const WARM_UP: u64 = 16;
+/// Data can lie this long untaken only because processes take turns on a GPU.
+const TURN_NS: u64 = 8_000_000;
 
 /// Sums from a process's first operation up to one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -23,7 +25,7 @@ pub struct Pace {
     pub cpu_ns: u64,
     /// The part in which it had been, and waited for the GPU. What is in neither is not known.
     pub gpu_ns: u64,
-    /// The time taken by operations whose end NCCL did not show, in which rests went unseen.
+    /// The time in which NCCL did not show whether a kernel ran, so that rests went unseen.
     pub blind_ns: u64,
     /// How long its most starved thread has waited for a core.
     pub core_wait_ns: u64,
@@ -91,6 +93,18 @@ impl Pacer {
         self.pace.last_ns = self.pace.last_ns.max(end_ns);
     }
 
+    /// A receive, whose beginning was only assumed, got its data at `fed_ns` and has ended. Its
+    /// kernel cannot have run for long between the two.
+    pub(crate) fn end_receive(&mut self, fed_ns: u64, end_ns: u64) {
+        let untaken_ns = end_ns.saturating_sub(fed_ns.max(self.moved_ns));
+        if untaken_ns > TURN_NS {
+            self.end(fed_ns);
+        } else {
+            add(&mut self.pace.blind_ns, untaken_ns);
+            self.end(end_ns);
+        }
+    }
+
     /// An operation that had begun is taken to be over at `now_ns`, with no sign of its end.
     pub(crate) fn lose_sight(&mut self, now_ns: u64) {
         self.running = self.running.saturating_sub(1);
@@ -148,6 +162,17 @@ mod tests {
     use super::*;
 
     const MS: u64 = 1_000_000;
+
+    #[test]
+    fn data_that_lies_untaken_is_a_rest_if_that_is_long_and_a_doubt_if_not() {
+        let mut pacer = Pacer::default();
+        pacer.begin(MS, None);
+        pacer.end_receive(5 * MS, 8 * MS);
+        pacer.begin(2 * MS, None);
+        pacer.end_receive(10 * MS, 40 * MS);
+        pacer.begin(41 * MS, Some(0));
+        assert_eq!((pacer.pace.blind_ns, pacer.pace.gpu_ns), (3 * MS, 31 * MS));
+    }
 
     #[test]
     fn only_time_with_no_kernel_running_is_a_rest() {

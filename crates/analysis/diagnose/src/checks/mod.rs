@@ -106,10 +106,11 @@ fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
     if let Some(not_polling) = lateness::not_polling(job) {
         findings = vec![not_polling];
     }
-    let mut straggler = None;
+    let straggler;
     let late = match lateness::find(job) {
         Ok(lateness) => {
             (results.notes, results.lateness) = (lateness.notes, Some(lateness.survey));
+            straggler = lateness.doubt;
             lateness.finding
         }
         Err(_) if job.comms.is_empty() => {

@@ -136,7 +136,10 @@ impl Process {
         let active = stats::max(moved.chain(enqueued).chain(paced)).unwrap_or_default();
         let usual_pause = time.usual_pause.max(seconds(pace.pauses_ns[0]));
         let stall_after = stall_after(recording).as_secs_f64();
-        let patience = (2.0 * usual_pause).max(MIN_PATIENCE).min(stall_after);
+        // It may be in another pause like the longest that it has come out of, such as a checkpoint.
+        let longest_pause = seconds(pace.pauses_ns[2]);
+        let patience = (2.0 * usual_pause).max(1.25 * longest_pause);
+        let patience = patience.max(MIN_PATIENCE).min(stall_after);
         let mut failures = trouble::failures(recording, clock);
         // One that it has long worked past, as by making its communicators anew, explains nothing.
         failures.retain(|failure| active - failure.time < SURVIVED);

@@ -1,7 +1,8 @@
 //! One source's communicators, their open operations and their latest ones.
 
 use fabtrace_sink::event::{
-    CallStall, CommClose, CommOpen, Func, OpBegin, OpComplete, OpStart, Outcome, Sign,
+    CallStall, CommClose, CommOpen, Direction, Func, OpBegin, OpComplete, OpStart, Outcome,
+    ProxyOpSteps, Sign,
 };
 use rustc_hash::FxHashMap;
 
@@ -9,6 +10,9 @@ use super::store::{Spares, Store};
 use crate::digest::Digester;
 use crate::layout::{self, TableId, communicator, header};
 use crate::series;
+
+/// Under some protocols NCCL lets a receive end as soon as this, before its data has come.
+const AT_ONCE_NS: u64 = 50_000;
 
 type Series = (u64, i32, Func, Option<i32>);
 
@@ -28,7 +32,9 @@ struct Open {
     cell: Option<usize>,
     /// When the process enqueued it. A graph's operations start only as the GPU reaches them.
     enqueued_ns: Option<u64>,
-    begun: bool,
+    begin: Option<OpBegin>,
+    /// When its last data arrived, if it is a receive that had to wait for that.
+    fed_ns: Option<u64>,
 }
 
 impl Operations {
@@ -67,7 +73,8 @@ impl Operations {
         entry.or_insert_with(|| Open {
             cell: self.spares.open(store, &[0], record),
             enqueued_ns: (!event.graph).then_some(time_ns),
-            begun: false,
+            begin: None,
+            fed_ns: None,
         });
 
         if let Some((Some(offset), digester)) =
@@ -107,15 +114,29 @@ impl Operations {
     }
 
     pub(super) fn begin(&mut self, store: &Store, event: &OpBegin) {
-        let Some(open) = self.open.get_mut(&event.op).filter(|open| !open.begun) else {
+        let Some(open) = self
+            .open
+            .get_mut(&event.op)
+            .filter(|open| open.begin.is_none())
+        else {
             return;
         };
-        open.begun = true;
+        open.begin = Some(*event);
         if let Some(offset) = open.cell {
             store.cell(offset).set(0, layout::pack_begin(event));
         }
-        let enqueued_ns = open.enqueued_ns.filter(|_| event.sign != Sign::Assumed);
-        store.pacer().begin(event.begin_ns, enqueued_ns);
+        if event.sign != Sign::Assumed {
+            store.pacer().begin(event.begin_ns, open.enqueued_ns);
+        }
+    }
+
+    pub(super) fn steps(&mut self, event: &ProxyOpSteps) {
+        let has_waited = event.done_ns.saturating_sub(event.ready_ns) >= AT_ONCE_NS;
+        if (event.direction, event.outcome, has_waited) == (Direction::Recv, Outcome::Ok, true)
+            && let Some(open) = self.open.get_mut(&event.op)
+        {
+            open.fed_ns = open.fed_ns.max(Some(event.done_ns));
+        }
     }
 
     pub(super) fn complete(&mut self, store: &Store, event: &OpComplete, time_ns: u64) {
@@ -130,11 +151,22 @@ impl Operations {
             return;
         };
         self.spares.close(store, open.cell);
-        match (event.outcome, event.children) {
-            _ if !open.begun => {}
-            (Outcome::Ok, 0) => store.pacer().lose_sight(time_ns),
-            (Outcome::Ok, _) => store.pacer().end(event.end_ns),
-            _ => store.pacer().give_up(time_ns),
+        let Some(begin) = open.begin else { return };
+        let mut pacer = store.pacer();
+        // One that is only assumed to have begun is counted now, so that it hides no rest while it
+        // is queued.
+        let is_assumed = begin.sign == Sign::Assumed;
+        if is_assumed {
+            pacer.begin(begin.begin_ns, None);
+        }
+        let fed_ns = open
+            .fed_ns
+            .filter(|_| is_assumed && event.func == Func::Recv);
+        match (event.outcome, event.children, fed_ns) {
+            (Outcome::Ok, 0, _) => pacer.lose_sight(time_ns),
+            (Outcome::Ok, _, Some(fed_ns)) => pacer.end_receive(fed_ns, event.end_ns),
+            (Outcome::Ok, ..) => pacer.end(event.end_ns),
+            _ => pacer.give_up(time_ns),
         }
     }
 

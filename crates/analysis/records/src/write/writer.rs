@@ -159,6 +159,7 @@ impl Writer {
             Event::OpStart(e) => operations.start(store, e, now, record),
             Event::CallStall(e) => operations.call(store, e, record),
             Event::OpBegin(e) => operations.begin(store, e),
+            Event::ProxyOpSteps(e) => operations.steps(e),
             Event::OpComplete(e) => operations.complete(store, e, now),
 
             // These never get here.
@@ -191,8 +192,7 @@ impl Writer {
             | Event::ProxyStepState(_)
             | Event::NetPluginStart(_)
             | Event::SpanComplete(_)
-            | Event::KernelChannel(_)
-            | Event::ProxyOpSteps(_) => {}
+            | Event::KernelChannel(_) => {}
         }
     }
 }

@@ -18,6 +18,7 @@ use crate::{Finding, Kind, Seconds, stats};
 
 const ADVICE: &str = "Check its data loader and CPU load, and its GPU's clocks and temperature \
     (`nvidia-smi -q -d PERFORMANCE`).";
+const UNSEEN: &str = "NCCL does not show when some kernels run, as without FABTRACE_KERNEL_EVENTS";
 /// How often something must happen to be no accident.
 const MIN_TIMES: u64 = 6;
 /// A scheduler can disfavour one rank for a while, but a straggler has cost more than this in all.
@@ -38,6 +39,8 @@ pub(super) struct Lateness {
     pub(super) survey: Survey,
     pub(super) finding: Option<Finding>,
     pub(super) notes: Vec<String>,
+    /// Why a straggler may have been missed.
+    pub(super) doubt: Option<&'static str>,
 }
 
 /// The error says why the ranks cannot be compared.
@@ -71,6 +74,7 @@ pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
         _ => Some(describe(job, &survey, &late)),
     };
     Ok(Lateness {
+        doubt: (finding.is_none() && survey.is_blurred()).then_some(UNSEEN),
         survey,
         finding,
         notes,
@@ -86,8 +90,7 @@ fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
         let is_bad_luck = total < STARVED_TOTAL * starved && typical < STARVED_REST * starved;
         cost >= MIN_COST + STARVED_COST * starved && total >= MIN_TOTAL && !is_bad_luck
     };
-    let stands_out =
-        |&few: &usize| survey.standings[few - 1].rest - survey.standings[few].rest >= MIN_COST;
+    let stands_out = |&few: &usize| survey.lead(few) >= MIN_COST / 2.0;
     let few = (1..=survey.standings.len() / 2)
         .filter(stands_out)
         .find(is_costly)?;

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use fabtrace_records::{Pace, REST_CLASSES};
 
-use super::MIN_TIMES;
+use super::{MIN_COST, MIN_TIMES, UNSEEN};
 use crate::checks::habit::History;
 use crate::job::{Job, Who};
 use crate::summary::{Process, seconds};
@@ -20,8 +20,12 @@ const FAR_APART: Seconds = 120.0;
 const CHORE: Seconds = 1.0;
 /// or this long on rank 0, which by custom logs and evaluates for all.
 const FIRST_RANKS_CHORE: Seconds = 0.25;
+/// Rests of this length are no accident,
+const LONG: Seconds = 0.25;
+/// once there have been this many.
+const MIN_LONG_TIMES: u64 = 3;
 /// The most of its time in which a rank's rests may have gone unseen.
-const MAX_BLIND: f64 = 0.05;
+const MAX_BLIND: f64 = 0.5;
 
 /// A process that has sums of rests.
 #[derive(Debug)]
@@ -55,13 +59,29 @@ pub(crate) struct Standing {
     pub(super) pauses: Seconds,
     /// The length of the rests that take most of its time.
     pub(super) typical: Seconds,
+    /// The share in which its rests went unseen.
+    blind: f64,
+    /// The most that it, or any rank after it, may have rested.
+    ceiling: f64,
     /// Its share with the pauses.
     gross: f64,
     pub(super) operations: u64,
 }
 
 impl Survey {
-    /// The share of the time that the job would gain if its first `few` ranks were like the next.
+    /// How much more of the time its first `few` ranks rest than any other may.
+    pub(super) fn lead(&self, few: usize) -> f64 {
+        self.standings[few - 1].rest - self.standings[few].ceiling
+    }
+
+    /// Whether a straggler could hide in the time that NCCL does not show.
+    pub(super) fn is_blurred(&self) -> bool {
+        self.standings
+            .iter()
+            .any(|standing| standing.blind > MIN_COST)
+    }
+
+    /// The share of the time that the job would gain if those ranks were like the next.
     pub(super) fn cost(&self, few: usize) -> f64 {
         let (last, others) = (&self.standings[few - 1], &self.standings[few..]);
         // A pause that all ranks have may count as one-off for some and not for others.
@@ -83,9 +103,7 @@ pub(super) fn all(job: &Job) -> Result<Vec<Survey>, &'static str> {
         seconds(pace.blind_ns) > MAX_BLIND * (end - process.first_work)
     };
     if paced.len() < 2 || paced.iter().any(is_blind) {
-        return Err(
-            "the ends of some operations are not on record, as without kernel events (FABTRACE_KERNEL_EVENTS)",
-        );
+        return Err(UNSEEN);
     }
     let first_work = stats::median(paced.iter().map(|paced| paced.process.first_work));
     let whole = survey(&paced, |_| Some((first_work?, Pace::default())));
@@ -133,6 +151,8 @@ fn survey(
             late,
             cpu: (share(part, part.cpu) - cpu).clamp(0.0, late - gpu),
             gpu,
+            blind: share(part, part.blind),
+            ceiling: 0.0,
             pauses: part.pauses,
             typical: part.typical,
             gross: share(part, part.rest + part.pauses),
@@ -141,6 +161,11 @@ fn survey(
     });
     let mut standings: Vec<Standing> = standings.collect();
     standings.sort_by(|a, b| b.rest.total_cmp(&a.rest));
+    let mut ceiling: f64 = 0.0;
+    for standing in standings.iter_mut().rev() {
+        ceiling = ceiling.max(standing.rest + standing.blind);
+        standing.ceiling = ceiling;
+    }
     Some(Survey { span, standings })
 }
 
@@ -152,6 +177,7 @@ struct Part {
     rest: Seconds,
     pauses: Seconds,
     typical: Seconds,
+    blind: Seconds,
     cpu: Seconds,
     gpu: Seconds,
 }
@@ -180,7 +206,13 @@ impl Part {
             let count = |classes: &[u64]| classes.iter().fold(0_u64, |a, &b| a.saturating_add(b));
             let around = count(&counts[class - 1..(class + 2).min(REST_CLASSES)]);
             let is_long = sums[class] >= chore * counts[class] as f64 && counts[class] > 0;
-            count(&counts[class - 1..]) < MIN_TIMES || (is_long && is_rare(around as f64))
+            let is_no_accident = sums[class] >= LONG * counts[class] as f64;
+            let times = if is_no_accident {
+                MIN_LONG_TIMES
+            } else {
+                MIN_TIMES
+            };
+            count(&counts[class - 1..]) < times || (is_long && is_rare(around as f64))
         };
         let pauses = (1..REST_CLASSES)
             .filter(is_pause)
@@ -194,6 +226,7 @@ impl Part {
             operations,
             rest: sums.iter().sum::<Seconds>() - pauses,
             pauses,
+            blind: seconds(since(&|pace| pace.blind_ns)),
             cpu: seconds(since(&|pace| pace.cpu_ns)),
             gpu: seconds(since(&|pace| pace.gpu_ns)),
         })

@@ -101,6 +101,14 @@ fn slow_end(job: &Job, slow: &Comparison, healthy: &[&Comparison]) -> Option<Por
             into_receiver = into_receiver.max(queueing().unwrap_or_default());
         }
     }
+    // So do another transport's acknowledgements, which make the data that they are for uneven.
+    for other in healthy.iter().filter(|other| other.path.rail.is_none()) {
+        if other.path.to == from && other.path.from != to {
+            out_of_sender = out_of_sender.max(other.jitter);
+        } else if other.path.from == to && other.path.to != from {
+            into_receiver = into_receiver.max(other.jitter);
+        }
+    }
     let stands_out = |one: Seconds, other: Seconds| one > 3.0 * other && one > slow.lag / 20.0;
     (stands_out(out_of_sender, into_receiver).then_some(from)).or(stands_out(
         into_receiver,

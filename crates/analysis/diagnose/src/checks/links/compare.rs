@@ -1,6 +1,7 @@
 //! Which paths are slow.
 //!
 //! A busy host delays some transfers and a slow link delays all, so a path is judged by its quickest.
+//! A link that lets bursts through is judged by its median, and by a wider margin.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +13,8 @@ use crate::{Seconds, stats};
 const MIN_SAMPLES: usize = 8;
 /// How many times as long as like paths a slow one takes.
 const MIN_RATIO: f64 = 3.0;
+/// The same, for the median of twice as many transfers.
+const MEDIAN_RATIO: f64 = 10.0;
 /// What a transfer may be delayed by where threads always wait for a core.
 const STARVED: Seconds = 0.02;
 
@@ -26,6 +29,8 @@ pub(crate) struct Comparison {
     /// How much longer its median transfer takes.
     pub(crate) lag: Seconds,
     pub(crate) slow: bool,
+    /// How much longer its slower transfers take than its quickest, at the most.
+    pub(super) jitter: Seconds,
 }
 
 /// The transfers of one size on one path.
@@ -49,6 +54,7 @@ impl Spread {
             bytes: 1 << self.class,
             lag,
             slow,
+            jitter: self.slow - self.quick,
         }
     }
 }
@@ -83,9 +89,11 @@ pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison
     {
         let badness = |c: &Comparison| (c.slow, c.slow && c.sibling.is_some(), c.lag);
         let known = worst.entry(comparison.path).or_insert(comparison);
+        let jitter = known.jitter.max(comparison.jitter);
         if badness(&comparison) > badness(known) {
             *known = comparison;
         }
+        known.jitter = jitter;
     }
     worst.into_values().collect()
 }
@@ -127,8 +135,10 @@ fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
         let usual = stats::quantile(medians, 0.4).unwrap_or_default().max(0.0);
         comparisons.extend(like.iter().map(|spread| {
             let noise = card_speed(job, spread.path).map_or(1e-3, |_| 100e-6);
-            let least = MIN_RATIO * usual + noise + starvation(job, spread.path);
-            let slow = spread.quick - spread.offset > least;
+            let excused = spread.offset + noise + starvation(job, spread.path);
+            let slow = spread.quick > MIN_RATIO * usual + excused
+                || (spread.samples >= 2 * MIN_SAMPLES
+                    && spread.median > MEDIAN_RATIO * usual + excused);
             spread.against(None, spread.median - spread.offset - usual, slow)
         }));
     }
@@ -144,10 +154,8 @@ fn card_speed(job: &Job, path: Path) -> Option<f64> {
     (is_card && rail.speed_mbps > 0).then(|| f64::from(rail.speed_mbps) * 1e6 / 8.0)
 }
 
-/// The delay that a shortage of cores at either end explains.
+/// The delay that a shortage of cores at either end explains. A slight one delays few transfers.
 fn starvation(job: &Job, path: Path) -> Seconds {
-    STARVED
-        * job[path.from.0]
-            .starvation()
-            .max(job[path.to.0].starvation())
+    let [from, to] = [path.from, path.to].map(|(who, _)| job[who].starvation());
+    STARVED * from.max(to).powi(2)
 }
