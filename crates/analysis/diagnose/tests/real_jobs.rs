@@ -35,6 +35,8 @@ const SAMPLES: &[(&str, Truth)] = &[
     ("socket-pipeline-loaded-cores", None),
     ("socket-pipeline-skipped-step", Some((Deadlock, Some(2), "usually calls Recv"))),
     ("socket-pipeline-stuck-gpu", Some((GpuStuck, Some(1), "Recv #35"))),
+    ("socket-pipeline-unplugged", Some((StuckRail, Some(0), "from rank 2"))),
+    ("socket-two-groups-healthy", None),
     ("socket-two-groups-sigkill", Some((Died, Some(2), "died"))),
 ];
 

@@ -98,27 +98,21 @@ impl<'a> Hang<'a> {
         })
     }
 
-    /// The two ends of a stuck path. The sender comes first, unless it alone has since exchanged data
-    /// with some other rank: a NIC or a cable mostly fails in both directions.
+    /// The two ends of a stuck path. The sender comes first, unless it has exchanged data with some
+    /// other rank since the receiver last did: a NIC or a cable mostly fails in both directions.
     fn likelier_end(&self, from: Who, to: Who) -> [Who; 2] {
         let job = self.job;
-        let lost = self.waits.iter().filter_map(|wait| match wait.on {
-            Awaited::Flow(route) => Some(route.sender.ready_at),
-            _ => None,
-        });
-        let Some(lost) = stats::min(lost) else {
-            return [from, to];
-        };
-        let later = job
-            .numbered_comms()
-            .flat_map(|comm| job.routes(comm))
-            .filter(|route| {
-                route.sender.ready_at > lost && route.receiver.done == route.sender.ready
+        let last_exchange = |who: Who| {
+            let routes = job.numbered_comms().flat_map(|comm| job.routes(comm));
+            let arrived = routes.filter(|route| {
+                [route.from.who, route.to.who].contains(&who)
+                    && route.sender.ready > 0
+                    && route.receiver.done == route.sender.ready
             });
-        let connected: Vec<Who> = later
-            .flat_map(|route| [route.from.who, route.to.who])
-            .collect();
-        match connected.contains(&from) && !connected.contains(&to) {
+            stats::max(arrived.map(|route| route.sender.ready_at))
+        };
+        let is_flow = |wait: &Wait<'_>| matches!(wait.on, Awaited::Flow(_));
+        match self.waits.iter().any(is_flow) && last_exchange(from) > last_exchange(to) {
             true => [to, from],
             false => [from, to],
         }

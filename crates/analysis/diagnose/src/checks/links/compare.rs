@@ -15,6 +15,8 @@ const MIN_SAMPLES: usize = 8;
 const MIN_RATIO: f64 = 3.0;
 /// The same, for the median of twice as many transfers.
 const MEDIAN_RATIO: f64 = 10.0;
+/// No limit on bandwidth holds back smaller transfers so unevenly.
+const MIN_BURST_BYTES: u64 = 32 << 10;
 /// What a transfer may be delayed by where threads always wait for a core.
 const STARVED: Seconds = 0.02;
 
@@ -138,6 +140,7 @@ fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
             let excused = spread.offset + noise + starvation(job, spread.path);
             let slow = spread.quick > MIN_RATIO * usual + excused
                 || (spread.samples >= 2 * MIN_SAMPLES
+                    && 1 << spread.class >= MIN_BURST_BYTES
                     && spread.median > MEDIAN_RATIO * usual + excused);
             spread.against(None, spread.median - spread.offset - usual, slow)
         }));

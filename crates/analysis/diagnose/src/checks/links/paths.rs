@@ -9,6 +9,8 @@ use crate::{Seconds, stats};
 const AT_ONCE: Seconds = 50e-6;
 /// NCCL posts at most this many steps of a flow at once.
 const SLOTS: u32 = 8;
+/// The time of a smaller flow says more of the two proxy threads than of the network.
+const MIN_FLOW: u64 = 32 << 10;
 /// How far clocks may be apart, as a multiple of the most by which anything arrived before it left.
 const CLOCK_DOUBT: f64 = 4.0;
 
@@ -104,7 +106,9 @@ fn add_route(paths: &mut BTreeMap<Path, Transits>, route: Route<'_>) {
     transits.quickest = stats::min(transits.quickest.into_iter().chain([transit]));
     // A receiver that comes late finds much data waiting, unless it only had to wait for a slot.
     let waited = receiver.done_at - sender.ready_at.max(receiver.ready_at);
-    if receiver.ready_at - sender.ready_at < waited.max(0.0) || receiver.ready > SLOTS {
+    let is_in_time =
+        receiver.ready_at - sender.ready_at < waited.max(0.0) || receiver.ready > SLOTS;
+    if is_in_time && sender.bytes >= MIN_FLOW {
         transits.add(sender.bytes, waited);
     }
 }
