@@ -26,7 +26,7 @@ struct Waiting {
 
 impl Caller {
     pub(crate) fn enter(&mut self, func: Func, count: u64) {
-        self.0.get_or_insert_with(|| Waiting {
+        self.0.get_or_insert(Waiting {
             func,
             count,
             ticks: 0,

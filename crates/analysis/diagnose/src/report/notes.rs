@@ -53,12 +53,10 @@ pub(super) fn all(job: &Job, healthy: bool) -> Vec<String> {
             "The ranks' clocks were up to {skew} apart, which was allowed for."
         ));
     }
-    if healthy {
-        if let Some(names) = which(&|process| process.liveness == Liveness::Dead) {
-            notes.push(format!(
-                "A signal or a crash ended {names}, with no long wait before that."
-            ));
-        }
+    if healthy && let Some(names) = which(&|process| process.liveness == Liveness::Dead) {
+        notes.push(format!(
+            "A signal or a crash ended {names}, with no long wait before that."
+        ));
     }
     notes.iter().map(|note| words::capital(note)).collect()
 }

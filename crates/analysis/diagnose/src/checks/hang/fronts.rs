@@ -94,6 +94,9 @@ fn front<'a>(seat: Seat<'a>, postings: &mut Postings<'a, '_>) -> Option<Front<'a
     Some(Front { seat, ops, stage })
 }
 
+/// A function, and for P2p the rank and its peer.
+type Series = (Func, Option<(i32, i32)>);
+
 /// Tells what the ranks of a communicator have not all posted.
 struct Postings<'a, 'c> {
     job: &'a Job,
@@ -101,8 +104,7 @@ struct Postings<'a, 'c> {
     current: &'c [bool],
     /// A recorder that was switched on late does not know what came before this.
     recording: Seconds,
-    /// By function, and for P2p by the rank and its peer.
-    posted: FxHashMap<(Func, Option<(i32, i32)>), Option<u64>>,
+    posted: FxHashMap<Series, Option<u64>>,
 }
 
 impl<'a, 'c> Postings<'a, 'c> {

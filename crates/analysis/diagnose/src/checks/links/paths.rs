@@ -9,8 +9,6 @@ use crate::{Seconds, stats};
 const AT_ONCE: Seconds = 50e-6;
 /// NCCL posts at most this many steps of a flow at once.
 const SLOTS: u32 = 8;
-/// The time of a smaller flow says more of the two proxy threads than of the network.
-const MIN_FLOW: u64 = 32 << 10;
 /// How far clocks may be apart, as a multiple of the most by which anything arrived before it left.
 const CLOCK_DOUBT: f64 = 4.0;
 
@@ -59,11 +57,10 @@ pub(super) fn all(job: &Job) -> BTreeMap<Path, Transits> {
         // Nothing arrives before it leaves, and the answer to it is quick.
         let by_answers = transits.quickest_back.map(|back| -back);
         let most = transits.quickest.unwrap_or_default();
-        transits.offset = match job[path.from.0].host == job[path.to.0].host {
-            // Clocks that were aligned by these very messages show no doubt.
-            _ if job.skew > 0.0 && path.rail.is_some() => by_answers.unwrap_or(most).min(most),
-            true if job.skew == 0.0 => 0.0,
-            _ => doubt.min(most),
+        // Clocks that were aligned by these very messages show no doubt.
+        transits.offset = match job.skew > 0.0 && path.rail.is_some() {
+            true => by_answers.unwrap_or(most).min(most),
+            false => doubt.min(most),
         };
     }
     paths
@@ -108,7 +105,7 @@ fn add_route(paths: &mut BTreeMap<Path, Transits>, route: Route<'_>) {
     let waited = receiver.done_at - sender.ready_at.max(receiver.ready_at);
     let is_in_time =
         receiver.ready_at - sender.ready_at < waited.max(0.0) || receiver.ready > SLOTS;
-    if is_in_time && sender.bytes >= MIN_FLOW {
+    if is_in_time {
         transits.add(sender.bytes, waited);
     }
 }
