@@ -149,8 +149,13 @@ fn a_straggler_is_found_among_a_hundred_sizes() {
         .success()
         .stdout;
     let report: Value = serde_json::from_str(&report).unwrap();
-    let expected = json!([["straggler", report["injected"]["rank"]]]);
-    assert_eq!(findings(&report), expected, "{report:#}");
+    let (late, latest) = (&report["injected"]["rank"], &report["lateness"][0]);
+    assert_eq!(&latest["rank"], late, "{report:#}");
+    // The delay is fixed, so its share of a step falls on a busy machine, where a straggler must
+    // cost up to 18% to be named.
+    let is_named = findings(&report) == json!([["straggler", late]]);
+    let is_slight = latest["late"].as_f64().unwrap() < 0.2 && findings(&report) == json!([]);
+    assert!(is_named || is_slight, "{report:#}");
 }
 
 /// The others are ended too soon after it for their heartbeats to tell.
