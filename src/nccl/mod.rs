@@ -7,6 +7,7 @@
 
 mod alias;
 mod data;
+mod gpu;
 mod join;
 mod pointers;
 pub(crate) mod profiler;

@@ -12,7 +12,7 @@ use nccl_abi::profiler::{
 };
 use nccl_abi::{Logger, NcclResult};
 
-use super::{guard, release};
+use super::{gpu, guard, release};
 use crate::plugin::{Session, Tick};
 
 const NAME: *const c_char = c"fabtrace".as_ptr();
@@ -90,6 +90,7 @@ unsafe extern "C" fn init_v5(
         // SAFETY: the name is null or a C string.
         let mut comm = unsafe { decode::communicator(id, name, nodes, ranks, rank) };
         comm.nccl = release::of_library_at(mask.cast());
+        comm.gpu = gpu::current().unwrap_or_default().as_str().into();
         // SAFETY: NCCL's mask is a global that it reads atomically, and `finalize` lets go of it.
         let handle = profiler.open(comm, unsafe { AtomicI32::from_ptr(mask) });
         lock(&SESSIONS).insert(handle, session);

@@ -280,6 +280,7 @@ crate::declare::events! {
         ranks: u32 = "How many ranks it has.",
         nodes: u32 = "How many hosts it spans.",
         name: Text<64> = "The name that the application gave it.",
+        gpu: Text<48> = "The UUID of this rank's GPU; empty if not known.",
     }
     /// This process left a communicator.
     28 comm_close CommClose {

@@ -1,4 +1,5 @@
-//! Notes in a live file when and how its process ended, which the process itself cannot do.
+//! Follows the process of a live file, and notes in the file when and how it ended, which the
+//! process itself cannot do.
 
 use std::fs::File;
 use std::io;
@@ -36,19 +37,31 @@ impl Ending {
 /// launcher can end the others.
 pub fn watch_for_end(path: &Path, pid: u32) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
-    let mut birth = [0; 8];
-    file.read_exact_at(&mut birth, offset(header::BIRTH))?;
+    let birth = birth(&file)?;
     if liveness::is_held(&file) != Some(true) {
         return Ok(());
     }
     file.lock_shared()?;
     let wall_ns = file::wall_ns();
-    let status = match liveness::stat(pid, u64::from_le_bytes(birth)) {
+    let status = match liveness::stat(pid, birth) {
         Some(stat) if !stat.is_ending => return Ok(()),
         stat => stat.map(|stat| stat.status),
     };
     let words = Ending { wall_ns, status }.pack().map(u64::to_le_bytes);
     file.write_all_at(words.as_flattened(), offset(header::ENDING))
+}
+
+/// Whether `pid` is the process that writes this live file. It is not once that has ended, or if it
+/// runs in another pid namespace.
+pub fn is_written_by(path: &Path, pid: u32) -> bool {
+    let birth = file::open(path).and_then(|file| birth(&file));
+    birth.is_ok_and(|birth| liveness::stat(pid, birth).is_some_and(|stat| !stat.is_ending))
+}
+
+fn birth(file: &File) -> io::Result<u64> {
+    let mut birth = [0; 8];
+    file.read_exact_at(&mut birth, offset(header::BIRTH))?;
+    Ok(u64::from_le_bytes(birth))
 }
 
 fn offset(word: usize) -> u64 {

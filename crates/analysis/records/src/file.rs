@@ -97,7 +97,7 @@ impl Recording {
 
     /// Writes a dump. It appears whole or not at all, in place of any file of that name.
     pub fn save(&self, path: &Path) -> io::Result<()> {
-        let file = unfinished_file(path.parent().unwrap_or(path), 0o666)?;
+        let file = unfinished_file(path.parent().unwrap_or(path), self.mode())?;
         let mut out = BufWriter::new(file.as_file());
         dump::write(self, &mut out)?;
         out.flush()?;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use fabtrace_rundir::RunDir;
 
 use crate::file::{self, UNFINISHED};
-use crate::{EXTENSION, Liveness, Recording, liveness};
+use crate::{CLUES_EXTENSION, EXTENSION, Liveness, Recording, liveness};
 
 const MAX_FILES: usize = 32;
 const MAX_BYTES: u64 = 1 << 30;
@@ -20,7 +20,8 @@ const MAX_SHARE_OF_FILE_SYSTEM: u64 = 4;
 /// No file takes this long to make.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
-/// Removes the oldest files of ended processes, until the rest are within the bounds.
+/// Removes the oldest files of ended processes, until the rest are within the bounds, and the clues
+/// that have no record left.
 pub fn prune(dir: &RunDir) {
     let ended = |extension| {
         let paths = dir.files(extension).unwrap_or_default().into_iter();
@@ -37,6 +38,13 @@ pub fn prune(dir: &RunDir) {
         bytes = bytes.saturating_add(metadata.len());
         if newer >= MAX_FILES || bytes > budget {
             let _ = fs::remove_file(path);
+        }
+    }
+    for clues in dir.files(CLUES_EXTENSION).unwrap_or_default() {
+        let stem = clues.with_extension("").display().to_string();
+        let has = |ending| Path::new(&format!("{stem}{ending}.{EXTENSION}")).exists();
+        if !has("") && !has("-exit") {
+            let _ = fs::remove_file(clues);
         }
     }
     for (metadata, path) in ended(UNFINISHED) {

@@ -24,7 +24,7 @@ mod write;
 use std::time::Duration;
 
 pub use digest::Digest;
-pub use ending::{Ending, watch_for_end};
+pub use ending::{Ending, is_written_by, watch_for_end};
 use file::MAX_FILE_BYTES;
 pub use file::{Depth, LoadError, files_in};
 pub use host::{Copied, Dump, snapshot, survey};
@@ -35,5 +35,9 @@ pub use write::{LiveFile, Store, Writer};
 
 /// How often a running process shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_millis(100);
+/// Under some protocols NCCL lets a receive end as soon as this, before its data has come.
+pub const AT_ONCE: Duration = Duration::from_micros(50);
 /// The extension of live files and dumps.
 pub const EXTENSION: &str = "ftrec";
+/// The extension of the files that hold what was seen of a process from outside.
+pub const CLUES_EXTENSION: &str = "ftclue";

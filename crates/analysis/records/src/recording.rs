@@ -63,6 +63,20 @@ impl Recording {
         self.moment.taken_ns().saturating_sub(time_ns)
     }
 
+    /// The value of the setting with this full name, as the process had it.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        let mut settings = self.settings.iter();
+        settings.find_map(|(known, value)| (known == name).then_some(value.as_str()))
+    }
+
+    /// The permissions of the files that are saved about its process.
+    pub fn mode(&self) -> u32 {
+        match (self.setting("FABTRACE_SHARE_DUMPS")).map(fabtrace_settings::parse::switch) {
+            Some(Ok(true)) => 0o666,
+            _ => 0o600,
+        }
+    }
+
     /// Whether anything has failed, or was given up before it ended.
     pub fn has_failed(&self) -> bool {
         let mut totals = self.totals.iter();

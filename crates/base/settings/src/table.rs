@@ -104,6 +104,8 @@ settings! {
     /// Folder for traces, dumps and scrape targets. A whole job may share one. It is made only
     /// when needed.
     Sink "DIR" dir: PathBuf = "./fabtrace", parse::path;
+    /// Let other users read the job's dumps and clues, as far as the umask allows.
+    Sink "SHARE_DUMPS" share_dumps: bool = "off", parse::switch;
     /// Folder for live recorder files and control sockets, private to the user. `auto` is
     /// `/dev/shm/fabtrace-UID`.
     Sink "RUN_DIR" run_dir: Option<PathBuf> = "auto", parse::unless(&["auto"], parse::path);

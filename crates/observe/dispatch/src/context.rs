@@ -32,6 +32,12 @@ const JOB_VARIABLES: &[&str] = &[
     "TORCHELASTIC_RUN_ID",
 ];
 
+/// The launcher's id for the job that this process is part of; empty if it has none.
+pub fn job_id() -> String {
+    let mut ids = JOB_VARIABLES.iter().filter_map(|name| env::var(name).ok());
+    ids.next().unwrap_or_default()
+}
+
 /// The process as its sinks see it.
 #[derive(Debug, Clone)]
 pub struct Context {
@@ -58,7 +64,7 @@ impl Context {
                 .and_then(|rank| rank.trim().parse().ok())
                 .unwrap_or(-1),
             host: Text::from_bytes(rustix::system::uname().nodename().to_bytes()),
-            job: first(JOB_VARIABLES).unwrap_or_default().as_str().into(),
+            job: job_id().as_str().into(),
             version: env!("CARGO_PKG_VERSION").into(),
             ranks: first(SIZE_VARIABLES)
                 .and_then(|ranks| ranks.trim().parse().ok())

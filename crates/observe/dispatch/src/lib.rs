@@ -13,7 +13,7 @@ mod hub;
 mod output;
 
 pub use background::Background;
-pub use context::{Context, StartError};
+pub use context::{Context, StartError, job_id};
 pub use emitter::Emitter;
 pub use hub::Hub;
 pub use output::{Collector, Output, Tap};

@@ -6,7 +6,6 @@ use fabtrace_sink::Text;
 use fabtrace_sink::event::{Direction, Func, SpanKind, StepState, Transport};
 use nccl_abi::profiler::{self as abi, Handle, kind, state};
 
-use crate::Release;
 use crate::join;
 use crate::report::{Call, Communicator, ProxyOp, Start, State, Task, Transfer, What};
 
@@ -28,7 +27,7 @@ pub unsafe fn communicator(
         nodes: unsigned(nodes),
         ranks: unsigned(ranks),
         rank,
-        nccl: Release::default(),
+        ..Communicator::default()
     }
 }
 

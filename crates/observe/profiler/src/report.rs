@@ -19,6 +19,8 @@ pub struct Communicator {
     pub ranks: u32,
     /// This one.
     pub rank: i32,
+    /// The UUID of its GPU, if that is known.
+    pub gpu: Text<48>,
     /// The release of NCCL.
     pub nccl: Release,
 }

@@ -60,6 +60,7 @@ impl Tracker {
                 ranks: comm.ranks,
                 nodes: comm.nodes,
                 name: comm.name,
+                gpu: comm.gpu,
             };
             out.retain(comm.id, opened);
         }

@@ -12,8 +12,7 @@ use crate::job::{Job, Who};
 use crate::summary::{Failure, Process, SILENCE};
 use crate::{Finding, Kind, Seconds, stats, words};
 
-pub(super) const DEATH_ADVICE: &str = "Read the end of its log, and `dmesg` on its host for the \
-    out-of-memory killer or a GPU error (Xid). The other ranks only followed.";
+pub(super) const DEATH_ADVICE: &str = "Read the end of its log. The other ranks only followed.";
 
 /// A process whose trouble no other process explains.
 #[derive(Debug)]
@@ -131,8 +130,7 @@ fn origins(job: &Job) -> Vec<Origin<'_>> {
 
 /// Whether the provider's error only shows that the peer had died.
 fn is_echo(peer: &Process, failure: &Failure) -> bool {
-    let had_ended = matches!(peer.liveness, Liveness::Dead | Liveness::Exited);
-    failure.fault == Fault::Fabric && had_ended && peer.alive <= failure.time
+    failure.fault == Fault::Fabric && peer.has_ended() && peer.alive <= failure.time
 }
 
 /// Ranks that have done all their work may leave without closing their connections.

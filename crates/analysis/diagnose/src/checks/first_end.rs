@@ -66,10 +66,6 @@ fn may_have_followed(job: &Job, process: &Process) -> bool {
         && job.comms.iter().any(lacks_ranks)
 }
 
-fn has_ended(process: &Process) -> bool {
-    matches!(process.liveness, Liveness::Dead | Liveness::Exited)
-}
-
 fn status(process: &Process) -> Option<ExitStatus> {
     process.ended?.1
 }
@@ -89,7 +85,7 @@ fn by_status(job: &Job) -> Option<(Vec<Who>, String)> {
     };
     let theirs = others.clone().find_map(|(_, process)| status(process))?;
     { others }.all(|(_, process)| is_later(process)).then(|| {
-        let (date, own, theirs) = (words::date(time), spell(own), spell(theirs));
+        let (date, [own, theirs]) = (words::date(time), [own, theirs].map(words::status));
         (
             vec![who],
             format!("It ended with {own} at {date}. The others ended later, with {theirs}."),
@@ -106,7 +102,7 @@ fn by_exit(job: &Job) -> Option<(Vec<Who>, String)> {
     let slack = HEARTBEAT.as_secs_f64();
     let mut others = job.recorded().filter(|&(other, _)| other != who);
     let is_behind = process.members.iter().any(|member| {
-        let comm = job.numbered_comms().find(|comm| comm.id == member.comm);
+        let comm = job.comm(member.comm).filter(|comm| comm.is_numbered);
         let mut ops = comm
             .into_iter()
             .flat_map(|comm| job.seats(comm))
@@ -135,16 +131,11 @@ fn by_heartbeat(job: &Job) -> Option<(Vec<Who>, String)> {
             .and_then(|s| s.signal())
             .is_some_and(|s| REQUESTS.contains(&s));
         let is_trusted = p.coverage == Coverage::Whole && p.gaps.is_empty();
-        has_ended(p) && is_trusted && !was_asked && p.seen() - order[0].1.seen() <= TOGETHER
+        p.has_ended() && is_trusted && !was_asked && p.seen() - order[0].1.seen() <= TOGETHER
     };
     order[..few].iter().all(is_first).then(|| {
         let before = words::duration(gap(few));
         let why = format!("Its last sign of life came {before} before that of any other rank.");
         (order[..few].iter().map(|&(who, _)| who).collect(), why)
     })
-}
-
-/// `signal 9 (SIGKILL)`, `exit status 1`.
-fn spell(status: ExitStatus) -> String {
-    status.to_string().replace(':', "")
 }

@@ -58,6 +58,10 @@ fn stoppage(job: &Job) -> (Vec<Finding>, bool) {
     };
     let hang = hang.or_else(|| failure.is_none().then(|| hang::unexplained(job))?);
     let is_told = |finding: &Finding| finding.kind != Kind::CannotTell;
+    let hang = hang.map(|hang| match is_told(&hang) {
+        true => hang,
+        false => hang::outsider(job).unwrap_or(hang),
+    });
     let has_stopped = hang.is_some() || failure.as_ref().is_some_and(is_told);
     let recent = mismatch::recent(job);
     let old = recent.is_none().then(|| mismatch::old(job)).flatten();

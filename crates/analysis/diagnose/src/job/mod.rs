@@ -6,13 +6,15 @@ mod split;
 
 use std::collections::BTreeMap;
 
+use fabtrace_clues::{Clues, Stack};
 use fabtrace_sink::event::Direction;
+use fabtrace_words::CommName;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(crate) use names::Party;
 pub(crate) use split::split;
 
-use crate::summary::{End, Flow, Member, Peer, Process, SILENCE};
+use crate::summary::{End, Flow, Member, Peer, Process, SILENCE, seconds};
 use crate::{Seconds, stats};
 
 /// The most ranks of a communicator that are looked for, whatever size a file claims.
@@ -29,15 +31,17 @@ pub(crate) struct Job {
     pub(crate) comms: Vec<Comm>,
     /// How far apart the clocks of its hosts were.
     pub(crate) skew: Seconds,
+    /// When half of its ranks had done their last work.
+    stalled: Seconds,
     by_id: FxHashMap<u64, Who>,
     ends: FxHashMap<(u64, Direction), (Who, usize)>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Comm {
     pub(crate) id: u64,
     pub(crate) size: u32,
-    pub(crate) name: String,
+    pub(crate) name: CommName,
     pub(crate) is_numbered: bool,
     /// The ranks on record, each with its process and its index among that one's members.
     seats: BTreeMap<i32, (Who, usize)>,
@@ -85,9 +89,9 @@ impl Job {
                 let comm = comms.entry(member.comm).or_insert_with(|| Comm {
                     id: member.comm,
                     size: member.size.min(MAX_RANKS),
-                    name: member.name.clone(),
+                    name: CommName::Id(member.comm),
                     is_numbered: true,
-                    ..Comm::default()
+                    seats: BTreeMap::new(),
                 });
                 comm.is_numbered &= !member.repeats;
                 comm.seats.insert(member.rank, (who, at));
@@ -103,12 +107,15 @@ impl Job {
             processes,
             comms,
             skew: 0.0,
+            stalled: 0.0,
             ends,
         };
         job.align_clocks();
         job.add_missing_peers();
         job.settle_ranks();
         job.add_missing_ranks();
+        job.name_comms();
+        job.stalled = stats::median(job.recorded().map(|(_, p)| p.active)).unwrap_or_default();
         job
     }
 
@@ -118,6 +125,29 @@ impl Job {
 
     pub(crate) fn who(&self, peer: Peer) -> Who {
         self.by_id[&peer.id]
+    }
+
+    pub(crate) fn find(&self, host: &str, pid: u32) -> Option<Who> {
+        let is_it = |p: &Process| (p.host.as_deref(), p.pid) == (Some(host), Some(pid));
+        self.processes.iter().position(is_it)
+    }
+
+    pub(crate) fn comm(&self, id: u64) -> Option<&Comm> {
+        self.comms.iter().find(|comm| comm.id == id)
+    }
+
+    pub(crate) fn add_clues(&mut self, clues: Clues) {
+        if let Some(&who) = self.by_id.get(&clues.process) {
+            self.processes[who].clues.merge(clues);
+        }
+    }
+
+    /// Where the process stands, unless its stack is from a pause that it has come out of.
+    pub(crate) fn stack(&self, who: Who) -> Option<&Stack> {
+        let process = &self[who];
+        let stack = process.clues.stack.as_ref()?;
+        let taken = seconds(stack.wall_ns) + process.shifted;
+        (taken >= process.active.min(self.stalled)).then_some(&stack.value)
     }
 
     /// The process at the other end.

@@ -1,6 +1,9 @@
 //! What processes, ranks and rails are called in a report.
 
+use fabtrace_words::{CommName, Roster};
+
 use super::{Comm, Job, Seat, Who};
+use crate::summary::Member;
 use crate::{Culprit, FarEnd, words};
 
 /// A process, or one rank of a process that holds several.
@@ -125,18 +128,42 @@ impl Job {
         }
     }
 
-    /// ` on communicator "tp" (8 ranks)` or ` on the communicator of ranks 2 and 3`; or nothing if
-    /// the job has no other.
-    pub(crate) fn on_comm(&self, comm: &Comm) -> String {
-        let size = words::count(comm.size as usize, "rank");
-        let seats = self.seats(comm);
-        match comm.name.as_str() {
-            _ if self.comms.len() == 1 => String::new(),
-            "" if seats.clone().count() == comm.size as usize => {
-                format!(" on the communicator of {}", self.names(seats))
+    /// Settles what each communicator is called. PyTorch's name comes before NCCL's.
+    pub(crate) fn name_comms(&mut self) {
+        let mut roster = Roster::default();
+        let names: [fn(&Member) -> &str; 2] = [|member| &member.group, |member| &member.name];
+        for (name, comm) in names
+            .iter()
+            .flat_map(|n| self.comms.iter().map(move |c| (n, c)))
+        {
+            for seat in self.seats(comm) {
+                let (rank, launched) = (self.rank(seat.into()), self[seat.who].launched);
+                roster.add(
+                    comm.id,
+                    comm.size,
+                    name(seat.member),
+                    rank.unwrap_or(-1),
+                    launched,
+                );
             }
-            "" => format!(" on communicator {:016x} ({size})", comm.id),
-            name => format!(" on communicator \"{name}\" ({size})"),
+        }
+        let mut names = roster.names();
+        for comm in &mut self.comms {
+            comm.name = names.remove(&comm.id).unwrap_or(CommName::Id(comm.id));
+        }
+    }
+
+    /// ` on communicator "tp" (ranks 2 and 3)` or ` on the communicator of ranks 2 and 3`; or
+    /// nothing if the job has no other.
+    pub(crate) fn on_comm(&self, comm: &Comm) -> String {
+        let (name, seats) = (comm.name.in_full(), self.seats(comm));
+        match comm.name {
+            _ if self.comms.len() == 1 => String::new(),
+            CommName::Members(_) => format!(" on {name}"),
+            _ if seats.clone().count() == comm.size as usize => {
+                format!(" on {name} ({})", self.names(seats))
+            }
+            _ => format!(" on {name} ({})", words::count(comm.size as usize, "rank")),
         }
     }
 }

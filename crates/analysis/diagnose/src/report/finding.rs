@@ -1,8 +1,10 @@
 //! One thing that is wrong.
 
+use fabtrace_clues::Frame;
 use serde::Serialize;
 
-use crate::words;
+use crate::detail::Cited;
+use crate::{CallSite, words};
 
 /// One thing that is wrong, with its evidence. Names in it are as they were recorded.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -17,6 +19,10 @@ pub struct Finding {
     pub evidence: Vec<String>,
     /// What to do next.
     pub advice: String,
+    /// Where its operations were called, as far as PyTorch's Flight Recorder says.
+    pub calls: Vec<CallSite>,
+    #[serde(skip)]
+    pub(crate) cited: Vec<Cited>,
 }
 
 /// What is to blame, as far as that is known.
@@ -32,6 +38,10 @@ pub struct Culprit {
     pub rail: Option<u8>,
     /// That rail's NIC or interface.
     pub nic: Option<String>,
+    /// The UUID of its GPU.
+    pub gpu: Option<String>,
+    /// Where the user's code stands, or for a straggler where it loses its time. Innermost first.
+    pub stack: Option<Vec<Frame>>,
     /// Where one path is slow or stuck and either end may be at fault, the other fields name the
     /// likelier end, or else the sending one, and this names the other.
     pub far_end: Option<FarEnd>,
@@ -81,7 +91,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub(super) fn label(self) -> &'static str {
+    /// Its name in a heading.
+    pub fn label(self) -> &'static str {
         match self {
             Self::Died => "Died",
             Self::Froze => "Froze",
@@ -108,6 +119,8 @@ impl Finding {
             culprit: Culprit::default(),
             evidence: Vec::new(),
             advice: advice.into(),
+            calls: Vec::new(),
+            cited: Vec::new(),
         }
     }
 

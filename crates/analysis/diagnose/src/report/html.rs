@@ -2,13 +2,17 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::grid::{Grid, State};
 use super::tables::{self, Bin, MAX_ROWS, Tables};
 use super::{Finding, Report, Verdict, lateness};
+use crate::detail::Group;
 use crate::summary::Activity;
 use crate::words::{self, printable};
 
 /// The template escapes all text. Should that ever fail, the browser still runs and loads nothing.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
+/// How many of the user's frames a stack shows.
+const FRAMES_SHOWN: usize = 12;
 
 impl Report {
     /// A self-contained page.
@@ -42,6 +46,8 @@ impl Report {
                         @for (at, found) in self.findings.iter().enumerate() {
                             (finding(found, at == 0))
                         }
+                        @if !self.stacks.is_empty() { (stacks(&self.stacks)) }
+                        @if let Some(grid) = &self.grid { (operations(grid)) }
                         @if !self.lateness.is_empty() { (self.lateness_table(blamed)) }
                         @if self.time.total() > 0.0 {
                             div.pair {
@@ -135,6 +141,66 @@ fn finding(finding: &Finding, first: bool) -> Markup {
             @if first { h1 { (summary) } } @else { h2 { (summary) } }
             ul { @for evidence in &finding.evidence { li { (prose(evidence)) } } }
             p.next { b { "Next " } (prose(&finding.advice)) }
+        }
+    }
+}
+
+fn stacks(groups: &[Group]) -> Markup {
+    html! {
+        section #stacks {
+            h2 { "Stacks" }
+            p.hint { "Where each rank's Python code stands, innermost first. Equal stacks are merged." }
+            div.stacks {
+                @for group in groups.iter().take(MAX_ROWS) {
+                    div.stack.culprit[group.is_culprit] {
+                        h3 { (printable(&words::capital(&group.name))) }
+                        ol {
+                            @for (frame, is_own) in (group.inside.iter().map(|it| (it, false)))
+                                .chain(group.stack.iter().take(FRAMES_SHOWN).map(|it| (it, true)))
+                            {
+                                li.own[is_own] title=(printable(&frame.file)) { (printable(&frame.to_string())) }
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn operations(grid: &Grid) -> Markup {
+    let cells = grid.rows.iter().flat_map(|row| &row.cells).flatten();
+    let is_used = move |state: &State| cells.clone().any(|cell| cell.state == *state);
+    html! {
+        section #operations {
+            h2 { "The last operations" }
+            p.hint { "What each rank did about the operations around the finding, oldest first." }
+            table.grid {
+                tr {
+                    td {}
+                    @for (name, comm) in &grid.columns {
+                        th scope="col" { (name) small { (printable(comm)) } }
+                    }
+                }
+                @for row in &grid.rows {
+                    tr {
+                        th.blamed[row.is_culprit] scope="row" { (printable(&row.name)) }
+                        @for cell in &row.cells {
+                            @if let Some(cell) = cell {
+                                @let (class, name) = cell.state.names();
+                                td class=(class) title=(name) { (printable(&cell.text)) }
+                            } @else {
+                                td {}
+                            }
+                        }
+                    }
+                }
+            }
+            ul.legend {
+                @for (class, name) in State::ALL.into_iter().filter(is_used).map(State::names) {
+                    li { i class=(class) {} (name) }
+                }
+            }
         }
     }
 }

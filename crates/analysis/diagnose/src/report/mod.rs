@@ -1,6 +1,7 @@
 //! The result of a diagnosis. It reads as text, serializes as JSON, and renders as a page.
 
 mod finding;
+mod grid;
 mod html;
 mod lateness;
 mod notes;
@@ -15,7 +16,7 @@ pub use finding::{Culprit, FarEnd, Finding, Kind};
 use crate::checks::{Check, Results};
 use crate::job::Job;
 use crate::summary::Breakdown;
-use crate::{checks, words};
+use crate::{checks, detail, words};
 
 /// How many other jobs are mentioned.
 const OTHER_JOBS: usize = 4;
@@ -35,6 +36,8 @@ pub struct Report {
     #[serde(serialize_with = "serialize_checks")]
     checks: Vec<Check>,
     lateness: Vec<lateness::Row>,
+    /// Where the ranks of a job that has stopped stand.
+    stacks: Vec<detail::Group>,
     /// Where the time of all ranks went.
     #[serde(serialize_with = "tables::serialize_time")]
     time: Breakdown,
@@ -46,6 +49,11 @@ pub struct Report {
     subject: String,
     #[serde(skip)]
     tables: tables::Tables,
+    #[serde(skip)]
+    grid: Option<grid::Grid>,
+    /// What it calls each communicator, by id.
+    #[serde(skip)]
+    pub comm_names: Vec<(u64, String)>,
 }
 
 /// The answer in a word.
@@ -62,8 +70,14 @@ pub enum Verdict {
 
 impl Report {
     pub(crate) fn new(job: &Job, results: Results) -> Self {
-        let findings = results.findings;
+        let mut findings = results.findings;
+        findings.iter_mut().for_each(|it| detail::add(job, it));
         let mut notes = notes::all(job, findings.is_empty());
+        let first = findings.first();
+        let stopped = first.filter(|first| detail::has_stacks(first.kind));
+        if stopped.is_some() || first.is_some_and(|first| first.kind == Kind::Straggler) {
+            notes.extend(detail::unread(job));
+        }
         notes.extend(results.notes.iter().map(|note| words::capital(note)));
         let mut time = Breakdown::default();
         job.processes
@@ -80,6 +94,10 @@ impl Report {
             notes,
             checks: results.checks,
             lateness: lateness::rows(job, results.lateness.as_ref()),
+            stacks: stopped
+                .map_or_else(Vec::new, |it| detail::groups(job, detail::culprit(job, it))),
+            grid: first.and_then(|first| grid::Grid::new(job, first)),
+            comm_names: Vec::from_iter(job.comms.iter().map(|it| (it.id, it.name.to_string()))),
             findings,
             time,
             killed: job.recorded().any(|(_, p)| p.liveness == Liveness::Dead)

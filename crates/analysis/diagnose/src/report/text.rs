@@ -12,6 +12,9 @@ const SHOWN: usize = 5;
 /// How many ranks the table of lateness has.
 const LATE_SHOWN: usize = 8;
 
+/// How many groups of equal stacks are shown, and how many of the user's frames in each.
+const STACKS_SHOWN: (usize, usize) = (5, 3);
+
 /// A style, as the parameters of its escape sequence.
 type Style = &'static str;
 const PLAIN: Style = "";
@@ -57,6 +60,9 @@ impl fmt::Display for Report {
                 words::count(more, "finding")
             )?;
         }
+        if !self.stacks.is_empty() {
+            self.write_stacks(f)?;
+        }
         if !self.lateness.is_empty() {
             self.write_lateness(f)?;
         }
@@ -73,6 +79,26 @@ impl fmt::Display for Report {
 }
 
 impl Report {
+    fn write_stacks(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        paragraph(f, ("", PLAIN), ("Stacks, innermost first:", BOLD))?;
+        let groups = self.stacks.iter().take(STACKS_SHOWN.0);
+        let names = Vec::from_iter(groups.clone().map(|group| words::printable(&group.name)));
+        let width = names.iter().map(String::len).max().unwrap_or_default();
+        for (group, mut name) in std::iter::zip(groups, names) {
+            let style = if group.is_culprit { RED } else { PLAIN };
+            let inside = group.inside.iter().map(|it| (format!("({it})"), DIM));
+            let own = group.stack.iter().take(STACKS_SHOWN.1);
+            for (line, tone) in inside.chain(own.map(|it| (it.to_string(), style))) {
+                let label = format!("  {:width$}  ", std::mem::take(&mut name));
+                paragraph(f, (&label, style), (&line, tone))?;
+            }
+        }
+        if let Some(more @ 1..) = self.stacks.len().checked_sub(STACKS_SHOWN.0) {
+            writeln!(f, "--json and --html show {more} more.")?;
+        }
+        writeln!(f)
+    }
+
     fn write_lateness(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rows = self.lateness.iter().take(LATE_SHOWN);
         let names = Vec::from_iter(rows.clone().map(|row| words::printable(&row.name)));
@@ -102,7 +128,7 @@ fn paragraph(f: &mut fmt::Formatter<'_>, label: (&str, Style), text: (&str, Styl
     };
     let indent = " ".repeat(label.0.len());
     let mut lead = paint(label.0, label.1);
-    let options = textwrap::Options::new(WIDTH - indent.len())
+    let options = textwrap::Options::new(WIDTH.saturating_sub(indent.len()))
         .break_words(false)
         .word_splitter(textwrap::WordSplitter::NoHyphenation);
     for line in textwrap::wrap(&words::printable(text.0), options) {

@@ -11,7 +11,11 @@ pub(crate) struct Member {
     pub(crate) comm: u64,
     pub(crate) rank: i32,
     pub(crate) size: u32,
+    /// NCCL's name for the communicator, and PyTorch's. Either may be empty.
     pub(crate) name: String,
+    pub(crate) group: String,
+    /// The UUID of its GPU, or empty.
+    pub(crate) gpu: String,
     pub(crate) closed: Option<Seconds>,
     /// Its latest operations, and all that are open. Oldest first.
     pub(crate) ops: Vec<Op>,

@@ -13,8 +13,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use fabtrace_clues::Clues;
 use fabtrace_records::{Gap, Liveness, Loss, Moment, Pace, Part, Recording};
 use fabtrace_sink::event::Rail;
+use rustc_hash::FxHashMap;
 
 pub(crate) use ends::{End, Open};
 pub(crate) use member::{Flow, FlowKey, Member};
@@ -22,6 +24,7 @@ pub(crate) use op::{Op, Stage};
 pub(crate) use time::{Activity, Breakdown};
 pub(crate) use trouble::{Failure, Peer, SetUp};
 
+use crate::pytorch::Call;
 use crate::{Seconds, stats};
 
 /// A heartbeat that is missing for this long has stopped, and is not merely late.
@@ -82,6 +85,11 @@ pub(crate) struct Process {
     pub(crate) first_work: Seconds,
     /// Its sums of rests at a few moments, oldest first, each dated by the last kernel in it.
     pub(crate) paces: Vec<(Seconds, Pace)>,
+    /// How far its times have been moved from its host's clock. Those of `clues` have not.
+    pub(crate) shifted: Seconds,
+    pub(crate) clues: Clues,
+    /// PyTorch's calls, by the id of their operation.
+    pub(crate) calls: FxHashMap<u64, Call>,
 }
 
 /// Reads a process's event times on its host's wall clock, which its neighbours share.
@@ -176,6 +184,7 @@ impl Process {
             shows_kernels: !recording.paces.is_empty(),
             first_work: clock.at(pace.first_ns),
             paces: Vec::from_iter(paces.into_iter().map(|pace| (clock.at(pace.last_ns), pace))),
+            ..Self::default()
         }
     }
 
@@ -206,6 +215,10 @@ impl Process {
 
     pub(crate) fn is_recorded(&self) -> bool {
         self.coverage != Coverage::Missing
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.liveness, Liveness::Dead | Liveness::Exited)
     }
 
     /// Whether the record ends because the process did, and not because it was copied then.
@@ -265,6 +278,7 @@ impl Process {
             &mut self.alive,
             &mut self.taken,
             &mut self.first_work,
+            &mut self.shifted,
         ];
         own.into_iter()
             .chain(self.ended.iter_mut().map(|(time, _)| time))
@@ -288,8 +302,7 @@ fn hides_work(gap: &Gap) -> bool {
 
 fn stall_after(recording: &Recording) -> Duration {
     let parse = fabtrace_settings::parse::duration(Duration::from_millis(1));
-    (recording.settings.iter())
-        .find(|(name, _)| name.ends_with("STALL_AFTER"))
-        .and_then(|(_, value)| parse(value).ok())
+    (recording.setting("FABTRACE_STALL_AFTER"))
+        .and_then(|value| parse(value).ok())
         .unwrap_or_else(|| fabtrace_settings::Settings::default().stall_after)
 }

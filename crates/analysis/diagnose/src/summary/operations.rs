@@ -74,6 +74,7 @@ impl Builder {
                     rank: open.rank,
                     size: open.ranks,
                     name: open.name.to_string(),
+                    gpu: open.gpu.to_string(),
                     closed: communicator.closed_ns.map(|closed| clock.at(closed)),
                     digests: communicator.digests.into_iter().flatten().collect(),
                     counted_all: communicator.opened_ns >= recording.moment.started_ns,

@@ -9,10 +9,7 @@ use rustc_hash::FxHashMap;
 use super::store::{Spares, Store};
 use crate::digest::Digester;
 use crate::layout::{self, TableId, communicator, header};
-use crate::series;
-
-/// Under some protocols NCCL lets a receive end as soon as this, before its data has come.
-const AT_ONCE_NS: u64 = 50_000;
+use crate::{AT_ONCE, series};
 
 type Series = (u64, i32, Func, Option<i32>);
 
@@ -131,7 +128,7 @@ impl Operations {
     }
 
     pub(super) fn steps(&mut self, event: &ProxyOpSteps) {
-        let has_waited = event.done_ns.saturating_sub(event.ready_ns) >= AT_ONCE_NS;
+        let has_waited = event.done_ns.saturating_sub(event.ready_ns) >= AT_ONCE.as_nanos() as u64;
         if (event.direction, event.outcome, has_waited) == (Direction::Recv, Outcome::Ok, true)
             && let Some(open) = self.open.get_mut(&event.op)
         {

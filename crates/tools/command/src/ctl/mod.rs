@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::bail;
 use fabtrace_control::{Answer, Host, Reply, SinkState, Switch, Target};
-use fabtrace_diagnose::words::{duration, printable};
 use fabtrace_settings::{Loaded, parse};
+use fabtrace_words::{duration, printable};
 use serde::Serialize;
 
 use crate::output;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use clap::builder::styling::{AnsiColor, Style};
-use fabtrace_diagnose::words;
+use fabtrace_words as words;
 use indicatif::HumanCount;
 use serde::Serialize;
 

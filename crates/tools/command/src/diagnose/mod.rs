@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 
 use anyhow::Context;
 use fabtrace_diagnose::{Options, Report, Verdict};
+use fabtrace_settings::Loaded;
 use indicatif::ProgressBar;
 
 use crate::output;
@@ -30,7 +31,8 @@ static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::no_length);
   fabtrace diagnose dumps/ --html report.html       a page to pass on
   fabtrace diagnose --json | jq .findings[0].culprit")]
 pub(crate) struct Args {
-    /// Folders of recorder files, or single files [default: FABTRACE_DIR and FABTRACE_RUN_DIR]
+    /// Folders or single files: recorder files, clues and Flight Recorder dumps
+    /// [default: FABTRACE_DIR and FABTRACE_RUN_DIR]
     #[arg(value_name = "DIR")]
     paths: Vec<PathBuf>,
     /// Print the findings as JSON
@@ -48,14 +50,22 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     for path in &args.paths {
         fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
     }
+    let settings = Loaded::from_env().settings;
+    let run_dir = fabtrace_rundir::locate(&settings);
     let paths = match args.paths.is_empty() {
-        true => default_paths(),
+        true => vec![settings.dir, run_dir.clone()],
         false => args.paths,
     };
+    let examine = || {
+        let ranks = fabtrace_examine::examine(&run_dir).into_iter();
+        ranks.map(|rank| rank.clues).collect()
+    };
+    let is_run_dir = |path: &PathBuf| path.canonicalize().ok() == run_dir.canonicalize().ok();
     let options = Options {
         job: args.job.get() - 1,
         since: None,
         progress: Some(show_progress),
+        examine: paths.iter().any(is_run_dir).then_some(&examine),
     };
     let report = fabtrace_diagnose::diagnose(&paths, &options);
     PROGRESS.finish_and_clear();
@@ -83,12 +93,6 @@ pub(crate) fn print(report: &Report, json: bool) -> io::Result<()> {
     } else {
         write!(out, "{report}")
     }
-}
-
-fn default_paths() -> Vec<PathBuf> {
-    let settings = fabtrace_settings::Loaded::from_env().settings;
-    let live = fabtrace_rundir::locate(&settings);
-    vec![settings.dir, live]
 }
 
 fn show_progress(read: usize, files: usize) {

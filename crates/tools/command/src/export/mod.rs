@@ -8,9 +8,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use fabtrace_diagnose::words::printable;
 use fabtrace_export::{Collective, Job, Progress, Selection, Summary};
 use fabtrace_settings::{Loaded, parse};
+use fabtrace_words::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::output;

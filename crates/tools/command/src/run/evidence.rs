@@ -1,10 +1,12 @@
 //! Keeps the recorder files of one launch, and says what they show.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use fabtrace_examine::{Launch, flight};
 use fabtrace_records::{EXTENSION, Recording, files_in};
 use fabtrace_settings::Settings;
 
@@ -17,22 +19,44 @@ const GRACE: Duration = Duration::from_secs(120);
 /// Copies of live files, each with the name of its dump.
 pub(super) type Copies = Vec<(String, Recording)>;
 
-/// Tells the files of one launch from those of others.
-#[derive(Debug, Clone)]
-pub(super) struct Launch {
-    run_id: String,
-    pub(super) run_dir: PathBuf,
+/// The process whose file this is, if that is one of the launch's ranks.
+pub(super) fn pid_of(launch: &Launch, path: &Path) -> Option<u32> {
+    let recording = Recording::load_tables(path).ok()?;
+    launch.owns(&recording).then_some(recording.process.pid)
 }
 
-impl Launch {
-    /// The process whose file this is, if that is one of our ranks.
-    pub(super) fn pid_of(&self, path: &Path) -> Option<u32> {
-        let recording = Recording::load_tables(path).ok()?;
-        let mut settings = recording.settings.iter();
-        (settings.any(|(name, value)| name == RUN_ID && *value == self.run_id))
-            .then_some(recording.process.pid)
+#[derive(Debug)]
+pub(super) struct Evidence {
+    launch: Launch,
+    /// When the ranks' records were last saved.
+    saved: Option<Instant>,
+}
+
+impl Evidence {
+    pub(super) fn new(settings: &Settings) -> Self {
+        Self {
+            launch: Launch {
+                run_id: format!("{:016x}", fastrand::u64(..)),
+                run_dir: fabtrace_rundir::locate(settings),
+                dir: settings.dir.clone(),
+            },
+            saved: None,
+        }
     }
 
+    pub(super) fn launch(&self) -> &Launch {
+        &self.launch
+    }
+
+    /// What the ranks must be given. The folder is absolute, in case they move.
+    pub(super) fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let Launch { run_id, dir, .. } = &self.launch;
+        let mut variables = flight::variables(dir, &fabtrace_dispatch::job_id(), run_id);
+        variables.extend([(RUN_ID, run_id.into()), ("FABTRACE_DIR", dir.into())]);
+        variables
+    }
+
+    /// The launch's recorder files in `dir`.
     fn files_in(&self, dir: &Path) -> impl Iterator<Item = PathBuf> {
         // Files are named after their host. Those of others, maybe thousands, are not opened.
         let host = rustix::system::uname()
@@ -49,44 +73,11 @@ impl Launch {
         let files = files_in(dir).into_iter().flatten();
         files
             .filter(local)
-            .filter(|path| self.pid_of(path).is_some())
+            .filter(|path| pid_of(&self.launch, path).is_some())
     }
 
     fn live_files(&self) -> impl Iterator<Item = PathBuf> {
-        self.files_in(&self.run_dir)
-    }
-}
-
-#[derive(Debug)]
-pub(super) struct Evidence {
-    launch: Launch,
-    dir: PathBuf,
-    /// When the ranks' records were last saved.
-    saved: Option<Instant>,
-}
-
-impl Evidence {
-    pub(super) fn new(settings: &Settings) -> Self {
-        Self {
-            launch: Launch {
-                run_id: format!("{:016x}", fastrand::u64(..)),
-                run_dir: fabtrace_rundir::locate(settings),
-            },
-            dir: settings.dir.clone(),
-            saved: None,
-        }
-    }
-
-    pub(super) fn launch(&self) -> &Launch {
-        &self.launch
-    }
-
-    /// What the ranks must be given. The folder is absolute, in case they move.
-    pub(super) fn variables(&self) -> [(&str, &std::ffi::OsStr); 2] {
-        [
-            (RUN_ID, self.launch.run_id.as_ref()),
-            ("FABTRACE_DIR", self.dir.as_ref()),
-        ]
+        self.files_in(&self.launch.run_dir)
     }
 
     /// Reads the ranks' live files. That takes only memory, so a signal can wait for it.
@@ -101,13 +92,13 @@ impl Evidence {
             let name = format!("{}-snapshot.{EXTENSION}", path.file_stem()?.display());
             Some((name, Recording::load(&path).ok()?))
         };
-        self.launch.live_files().filter_map(copy).collect()
+        self.live_files().filter_map(copy).collect()
     }
 
     pub(super) fn save(&mut self, copies: &Copies) -> anyhow::Result<()> {
         for (name, recording) in copies {
-            let path = self.dir.join(name);
-            (std::fs::create_dir_all(&self.dir).and_then(|()| recording.save(&path)))
+            let path = self.launch.dir.join(name);
+            (std::fs::create_dir_all(&self.launch.dir).and_then(|()| recording.save(&path)))
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
         if !copies.is_empty() {
@@ -119,10 +110,10 @@ impl Evidence {
     /// Collects the files of a job that has failed, and writes the diagnosis.
     pub(super) fn explain(mut self, out: &mut impl Write) -> anyhow::Result<()> {
         let saved = self.save(&self.copy());
-        let mut files: Vec<_> = self.launch.files_in(&self.dir).collect();
+        let mut files: Vec<_> = self.files_in(&self.launch.dir).collect();
         if let Err(error) = &saved {
             writeln!(out, "fabtrace: {error:#}; reading the live files instead")?;
-            files.extend(self.launch.live_files());
+            files.extend(self.live_files());
         }
         if files.is_empty() {
             let why =
@@ -133,7 +124,7 @@ impl Evidence {
         let report = fabtrace_diagnose::diagnose(&files, &Default::default())?;
         writeln!(out, "\nfabtrace: this host's records show:\n\n{report}")?;
         if saved.is_ok() {
-            let dir = self.dir.display();
+            let dir = self.launch.dir.display();
             writeln!(
                 out,
                 "For all hosts that share the folder: fabtrace diagnose {dir}"

@@ -9,7 +9,9 @@ mod watch;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
+use fabtrace_examine::Lookout;
 use fabtrace_settings::Loaded;
 
 use child::{Child, Waited};
@@ -18,10 +20,14 @@ use evidence::{Evidence, or_warn};
 pub(crate) use library::find_library;
 use watch::Watch;
 
+/// How long a signal waits for the ranks' stacks, and our own end for their clues.
+const LOOKOUT_LIMIT: Duration = Duration::from_secs(4);
+
 /// Run a job over fabtrace, and say what went wrong if it fails
 ///
 /// Sets the variables that `fabtrace info --env` prints, and starts COMMAND. Signals go to the
-/// command, and its exit status becomes ours. If it fails, the recorder files of its ranks on this
+/// command, and its exit status becomes ours. When its ranks stall, their Python stacks are taken
+/// from outside. If it fails, the recorder files of its ranks on this
 /// host are copied to FABTRACE_DIR, and their diagnosis is printed to standard error.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
@@ -70,17 +76,20 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     let watch = Watch::start(evidence.launch().clone());
+    let lookout = Lookout::start(evidence.launch().clone());
     let is_success = loop {
         match child.wait()? {
             Waited::Ended { is_success } => break is_success,
             // A job that hangs ends this way, and its ranks may tidy their files away.
             Waited::AskedToEnd(signal) => {
+                lookout.look_now(LOOKOUT_LIMIT);
                 let copies = evidence.copy();
                 child.pass_on(&signal);
                 or_warn(evidence.save(&copies));
             }
         }
     };
+    lookout.end(!is_success, LOOKOUT_LIMIT);
     if !is_success {
         watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));

@@ -7,10 +7,11 @@ use std::collections::BTreeSet;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
+use fabtrace_examine::Launch;
 use fabtrace_guest::spawn;
 use fabtrace_records::{files_in, watch_for_end};
 
-use super::evidence::Launch;
+use super::evidence::pid_of;
 
 /// How often to look for new ranks.
 const PERIOD: Duration = Duration::from_millis(100);
@@ -33,7 +34,7 @@ impl Watch {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
                 let files = BTreeSet::from_iter(files_in(&launch.run_dir).unwrap_or_default());
                 for path in files.difference(&known) {
-                    if let Some(pid) = launch.pid_of(path) {
+                    if let Some(pid) = pid_of(&launch, path) {
                         let (path, running) = (path.clone(), Sender::clone(&running));
                         let _ = spawn("fabtrace-rank", move || {
                             let _ = watch_for_end(&path, pid);

@@ -4,17 +4,18 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::bail;
-use fabtrace_diagnose::words::printable;
+use anyhow::{Context, bail};
 use fabtrace_records::{Copied, Dump};
 use fabtrace_settings::Loaded;
+use fabtrace_words::printable;
 use serde_json::json;
 
 use crate::output;
 
 /// Copy the recorders of this host's ranks, running or killed
 ///
-/// The ranks are not disturbed and need not respond.
+/// Also takes the Python stacks of those that run, and the state of their GPUs and NICs. The ranks
+/// are not stopped and need not respond.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   fabtrace snapshot && fabtrace diagnose
@@ -30,7 +31,12 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let settings = Loaded::from_env().settings;
     let run_dir = fabtrace_rundir::locate(&settings);
-    let copies = fabtrace_records::snapshot(&run_dir, &args.dir.unwrap_or(settings.dir))?;
+    let dir = args.dir.unwrap_or(settings.dir);
+    // The records come first, in case the ranks or this command are about to be ended.
+    let copies = fabtrace_records::snapshot(&run_dir, &dir)?;
+    for rank in fabtrace_examine::examine(&run_dir) {
+        (rank.save(&dir)).with_context(|| format!("cannot write to {}", dir.display()))?;
+    }
 
     let mut dumps = Vec::new();
     for Copied { from, dump } in copies {

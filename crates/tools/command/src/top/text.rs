@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use fabtrace_diagnose::words::{bytes, duration, printable};
+use fabtrace_words::{bytes, duration, printable};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 
@@ -133,7 +133,7 @@ fn collective_row(rank: &Rank, op: &Collective) -> Row<5> {
             true => format!("open for {age}"),
             false => format!("ended; began {age} ago"),
         },
-        op.communicator.clone(),
+        op.communicator_name.clone(),
     ];
     (cells, op.open && rank.state == "stalled")
 }

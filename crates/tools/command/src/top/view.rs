@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use fabtrace_records::{Counters, Liveness, Recording};
-use fabtrace_sink::event::Direction;
+use fabtrace_sink::event::{CommOpen, Direction};
+use fabtrace_words::{CommName, Roster};
 use serde::Serialize;
 
 /// A process that ended longer ago than this belongs to an earlier job.
@@ -71,7 +72,10 @@ pub(super) struct Peer {
 /// The oldest open operation, or else the last one.
 #[derive(Debug, Serialize)]
 pub(super) struct Collective {
+    /// NCCL's name for it, or else its id.
     pub(super) communicator: String,
+    /// What `diagnose` and `export` call it.
+    pub(super) communicator_name: String,
     pub(super) function: &'static str,
     pub(super) seq: u64,
     pub(super) bytes: u64,
@@ -87,10 +91,26 @@ impl View {
         };
         // A recorder that was switched off and on again counts from zero.
         let life = |one: &Recording| (one.process.process, one.moment.started_ns);
+        let mut roster = Roster::default();
+        for one in now {
+            for CommOpen {
+                comm, ranks, name, ..
+            } in one.communicators.iter().map(|c| &c.open)
+            {
+                roster.add(
+                    *comm,
+                    *ranks,
+                    name.as_str(),
+                    one.process.rank,
+                    one.process.ranks,
+                );
+            }
+        }
+        let names = roster.names();
         let rank = |now| {
             let before = before.iter().find(|before| life(before) == life(now));
             let before = before.unwrap_or(now);
-            Rank::new(&Interval { before, now })
+            Rank::new(&Interval { before, now }, &names)
         };
         let mut ranks = Vec::from_iter(now.iter().filter(recent).map(rank));
         ranks.sort_by_key(|rank| (rank.rank, rank.pid));
@@ -113,13 +133,15 @@ impl View {
 }
 
 impl Rank {
-    fn new(interval: &Interval<'_>) -> Self {
+    fn new(interval: &Interval<'_>, names: &BTreeMap<u64, CommName>) -> Self {
         let now = interval.now;
         let oldest_request = oldest_request(now);
         let state = match now.moment.liveness {
             Liveness::Running if seconds(now.moment.silence_ns()) > FROZEN_SECONDS => "frozen",
             Liveness::Running if now.requests.iter().any(|open| open.stalled) => "stalled",
-            Liveness::Running if fabtrace_diagnose::hangs(now) => "stalled",
+            Liveness::Running if fabtrace_diagnose::stall(now).is_some_and(|it| it.is_waiting) => {
+                "stalled"
+            }
             liveness => liveness.name(),
         };
         Self {
@@ -132,7 +154,7 @@ impl Rank {
             rails: interval.rails(),
             open_requests: now.requests.len(),
             oldest_request,
-            collective: collective(now),
+            collective: collective(now, names),
             first_error: (now.errors.first()).map(|error| error.event.message.to_string()),
         }
     }
@@ -215,12 +237,15 @@ fn oldest_request(now: &Recording) -> Option<Request> {
     })
 }
 
-fn collective(now: &Recording) -> Option<Collective> {
+fn collective(now: &Recording, names: &BTreeMap<u64, CommName>) -> Option<Collective> {
     let op = now.operations.first().or(now.latest.last())?;
-    let mut communicators = now.communicators.iter().map(|comm| &comm.open);
-    let named = communicators.find(|c| c.comm == op.event.comm && !c.name.as_str().is_empty());
+    let name = (names.get(&op.event.comm).cloned()).unwrap_or(CommName::Id(op.event.comm));
     Some(Collective {
-        communicator: named.map_or_else(|| format!("{:x}", op.event.comm), |c| c.name.to_string()),
+        communicator_name: name.to_string(),
+        communicator: match name {
+            CommName::Given(name) => name,
+            _ => format!("{:x}", op.event.comm),
+        },
         function: op.event.func.name(),
         seq: op.event.seq,
         bytes: op.event.bytes,

@@ -7,7 +7,7 @@ use super::explain::{STACKS_ADVICE, silence};
 use super::waits::{Awaited, Gathering, Hang, Wait};
 use crate::job::{Party, Seat, Who};
 use crate::words::{self, agree};
-use crate::{Finding, Kind};
+use crate::{Finding, Kind, stats};
 
 impl<'a> Hang<'a> {
     /// `None` if they are only busy, and the wait is not yet a stall.
@@ -54,11 +54,15 @@ impl<'a> Hang<'a> {
     fn all_absent(&self, idle: &[Who], example: &Finding) -> Finding {
         let name = self.job.group_name(idle);
         let summary = format!("{name} never posted what other ranks wait for.");
-        self.never_posted(summary, idle)
-            .because(&example.summary)
-            .because(
-                "They may be waiting for one of their number outside NCCL, which is not on record.",
-            )
+        let cited = example.cited.clone();
+        Finding {
+            cited,
+            ..self.never_posted(summary, idle)
+        }
+        .because(&example.summary)
+        .because(
+            "They may be waiting for one of their number outside NCCL, which is not on record.",
+        )
     }
 
     fn is_busy(&self, who: Who) -> bool {
@@ -85,6 +89,7 @@ impl<'a> Hang<'a> {
             let advice = "Look for a collective that is called under a condition on the rank. If \
                           there is none, see what the absent ranks are doing.";
             return Finding::new(Kind::NeverPosted, summary, advice)
+                .citing(op, present)
                 .because(self.who_waits(&[]))
                 .because("Most ranks are absent, so the call itself may be the mistake.");
         }
@@ -93,6 +98,7 @@ impl<'a> Hang<'a> {
             "{posters} posted it ({}) and waited {waited}.",
             op.arguments(),
         ));
+        finding = finding.citing(op, present.iter().copied());
         if op.graph {
             finding = finding.because(
                 "A graph's operations are posted only when the GPU gets to the graph, so either \
@@ -168,6 +174,14 @@ impl<'a> Hang<'a> {
             );
             Finding::new(Kind::CannotTell, summary, STACKS_ADVICE)
         };
+        let finding = match wait.on {
+            Awaited::Partner(partner, op) => {
+                let comm = job.comm(partner.member.comm).into_iter();
+                let seats = comm.flat_map(|comm| job.seats(comm));
+                finding.citing(op, seats.filter(|seat| seat.who == wait.who))
+            }
+            _ => finding,
+        };
         Some(finding.because(self.who_waits(idle)))
     }
 
@@ -178,9 +192,13 @@ impl<'a> Hang<'a> {
     ) -> Finding {
         let culprit = self.job.blame(absent);
         let running = absent.iter().all(|&p| !self.job[p.into().who].is_silent());
-        let look = match (culprit.pid, &culprit.host) {
-            (Some(pid), Some(host)) if running => {
-                format!("See what it is doing: `py-spy dump --pid {pid}` on {host}")
+        let sole = stats::sole(absent).map(|&party| party.into().who);
+        let line = sole.and_then(|who| self.job.stack(who)?.user_frames().next());
+        let is_unseen = sole.is_some_and(|who| self.job[who].clues.unread.is_none());
+        let look = match (line, &culprit.host) {
+            (Some(line), _) => format!("It is at {line}"),
+            (None, Some(host)) if running && is_unseen => {
+                format!("`fabtrace snapshot` on {host} takes its stack")
             }
             _ => format!(
                 "Read the end of {} log",

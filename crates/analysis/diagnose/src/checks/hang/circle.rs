@@ -33,15 +33,15 @@ impl<'a> Hang<'a> {
         );
         let finding = Finding::new(Kind::Deadlock, summary, ADVICE)
             .blaming(job.blame(&[party]))
+            .citing(called.op, [party])
             .because("Every other rank of the circle called what it did in earlier steps.");
-        Some(self.links(ends).into_iter().fold(finding, Finding::because))
+        Some(self.spell_out(finding, ends))
     }
 
     pub(super) fn circle(&self, ends: &Ends) -> Finding {
         let job = self.job;
         let names = job.names(ends.circle.iter().copied());
-        let links = self.links(ends);
-        if links.is_empty() {
+        if self.links(ends).is_empty() {
             let summary = match stats::least(self.in_circle(ends), |gathering| gathering.op.start) {
                 Some(Gathering { op, comm, .. }) => {
                     let on = job.on_comm(comm);
@@ -62,7 +62,13 @@ impl<'a> Hang<'a> {
                 Finding::new(Kind::Deadlock, summary, ADVICE)
             }
         };
-        links.into_iter().fold(finding, Finding::because)
+        self.spell_out(finding, ends)
+    }
+
+    fn spell_out(&self, finding: Finding, ends: &Ends) -> Finding {
+        let finding = self.links(ends).into_iter().fold(finding, Finding::because);
+        let gatherings = self.in_circle(ends).into_iter().take(SHOWN);
+        gatherings.fold(finding, |it, g| it.citing(g.op, g.present.iter().copied()))
     }
 
     fn in_circle(&self, ends: &Ends) -> Vec<&Gathering<'a>> {
@@ -75,7 +81,7 @@ impl<'a> Hang<'a> {
 
     fn describe(&self, call: Call<'_>, what: String) -> String {
         let job = self.job;
-        let Some(comm) = job.comms.iter().find(|comm| comm.id == call.member.comm) else {
+        let Some(comm) = job.comm(call.member.comm) else {
             return what;
         };
         let peer = call.op.peer.filter(|_| call.op.is_p2p());

@@ -12,8 +12,8 @@ use crate::{Finding, Kind, Seconds, stats, words};
 
 const SNAPSHOT_ADVICE: &str = "Run `fabtrace snapshot` on every host of the job (for example with \
     `srun`), and diagnose again. The records outlive the processes.";
-pub(super) const STACKS_ADVICE: &str = "Compare the ranks' stacks (`py-spy dump --pid PID`), and look for one \
-    whose GPU is idle or has an error (`nvidia-smi`, `dmesg`).";
+pub(super) const STACKS_ADVICE: &str = "Compare the ranks' stacks, which `fabtrace run` and `fabtrace snapshot` \
+    take, and look for one whose GPU is idle or has an error (`nvidia-smi`).";
 
 /// How long the kernel may take to free the memory of a process that was killed.
 const LONGEST_DEATH: Seconds = 2.0;
@@ -40,6 +40,13 @@ impl<'a> Hang<'a> {
         } else {
             self.circle(ends)
         };
+        let finding = match self
+            .first_gathering(&[])
+            .filter(|_| finding.cited.is_empty())
+        {
+            Some(gathering) => finding.citing(gathering.op, gathering.present.iter().copied()),
+            None => finding,
+        };
         Some(finding.because(self.who_waits(&[])))
     }
 
@@ -49,19 +56,24 @@ impl<'a> Hang<'a> {
 
     pub(super) fn who_waits(&self, except: &[Who]) -> String {
         let waits = self.waits.iter().filter(|wait| !except.contains(&wait.who));
-        let names = self.job.names(waits.clone().map(|wait| wait.who));
+        let names = self.job.names(waits.map(|wait| wait.who));
         let longest = words::duration(self.longest());
-        let gathering = waits.filter_map(|wait| match wait.on {
-            Awaited::Gathering(at) => Some(&self.gatherings[at]),
-            _ => None,
-        });
-        match stats::least(gathering, |gathering| gathering.op.start) {
+        match self.first_gathering(except) {
             Some(Gathering { op, comm, .. }) => {
                 let on = self.job.on_comm(comm);
                 format!("{names} waited for up to {longest}, held up at {op}{on}.")
             }
             None => format!("{names} waited for up to {longest}."),
         }
+    }
+
+    fn first_gathering(&self, except: &[Who]) -> Option<&Gathering<'a>> {
+        let waits = self.waits.iter().filter(|wait| !except.contains(&wait.who));
+        let gatherings = waits.filter_map(|wait| match wait.on {
+            Awaited::Gathering(at) => Some(&self.gatherings[at]),
+            _ => None,
+        });
+        stats::least(gatherings, |gathering| gathering.op.start)
     }
 
     fn off_the_record(&self, ends: &Ends) -> Finding {

@@ -7,8 +7,8 @@ use crate::summary::{Op, Stage};
 use crate::words::{self, agree};
 use crate::{Finding, Kind};
 
-const ADVICE: &str = "Its GPU is still in earlier work, or has failed. Check `nvidia-smi` and \
-    `dmesg` on its host, and what it launched before this operation.";
+const ADVICE: &str = "Its GPU is still in earlier work, or has failed. Look at what it \
+    launched before this operation.";
 
 impl<'a> Hang<'a> {
     /// `turns` are the waits of the ranks that wait for no other.
@@ -20,10 +20,7 @@ impl<'a> Hang<'a> {
         });
         let (seats, ops): (Vec<Seat<'a>>, Vec<&Op>) = stuck.unzip();
         let (name, op) = (job.group_name(&seats), ops[0]);
-        let comm = job
-            .comms
-            .iter()
-            .find(|comm| comm.id == seats[0].member.comm);
+        let comm = job.comm(seats[0].member.comm);
         let on = comm.map(|comm| job.on_comm(comm)).unwrap_or_default();
         let is_stuck = |who| seats.iter().any(|seat| seat.who == who);
         let mut others: Vec<_> = self.waits.iter().map(|wait| wait.who).collect();
@@ -51,6 +48,7 @@ impl<'a> Hang<'a> {
         let waited = words::duration(self.waits[turns[0]].age());
         Finding::new(kind, summary, advice)
             .blaming(job.blame(&seats))
+            .citing(op, [seats[0]])
             .because(format!(
                 "No kernel of NCCL's ran on that GPU for {waited}, so it waited for no other rank."
             ))

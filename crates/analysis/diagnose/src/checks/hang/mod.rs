@@ -22,7 +22,7 @@ use crate::job::{Job, Who};
 use crate::{Finding, Kind};
 
 use explain::silence;
-pub(super) use unexplained::unexplained;
+pub(super) use unexplained::{outsider, unexplained};
 
 pub(super) fn find(job: &Job) -> Option<Finding> {
     let hang = waits::Hang::find(job).and_then(|hang| hang.explain(&graph::ends(&hang)));

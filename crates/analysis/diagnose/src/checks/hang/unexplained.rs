@@ -13,6 +13,27 @@ pub(in crate::checks) fn unexplained(job: &Job) -> Option<Finding> {
     open_too_long(job).or_else(|| idle_too_long(job))
 }
 
+/// The one rank that is outside PyTorch while all the others are in `torch.distributed`. That shows
+/// waits that NCCL does not report, such as for a new communicator.
+pub(in crate::checks) fn outsider(job: &Job) -> Option<Finding> {
+    let all = 0..job.processes.len();
+    let innermost: Option<Vec<_>> = all.map(|who| job.stack(who)?.0.first()).collect();
+    let innermost = innermost.filter(|frames| frames.len() > 2)?;
+    let outside = (0..).zip(&innermost);
+    let (who, frame) = stats::sole(outside.filter(|(_, it)| !it.is_in("torch/distributed/")))?;
+    let line = job.stack(who)?.user_frames().next()?;
+    (!frame.is_in("torch/") && !job[who].has_open_work()).then(|| {
+        let name = job.name(who);
+        let summary =
+            format!("{name} is at {line}, while all other ranks are in torch.distributed.");
+        let advice =
+            "Look there for a stuck data loader, a slow checkpoint or a branch on the rank.";
+        Finding::new(Kind::NeverPosted, summary, advice)
+            .blaming(job.blame(&[who]))
+            .because("The job has stopped, and only the stacks show who waits for whom.")
+    })
+}
+
 fn open_too_long(job: &Job) -> Option<Finding> {
     // While some ranks work, the others may be waiting their turn.
     let all_quiet = job

@@ -1,12 +1,11 @@
 //! How long data takes on each path through the network.
 
+use fabtrace_records::AT_ONCE;
 use std::collections::BTreeMap;
 
 use crate::job::{Job, Link, Route, Who};
 use crate::{Seconds, stats};
 
-/// A receive that ends sooner after its posting did not wait for the network.
-const AT_ONCE: Seconds = 50e-6;
 /// NCCL posts at most this many steps of a flow at once.
 const SLOTS: u32 = 8;
 /// How far clocks may be apart, as a multiple of the most by which anything arrived before it left.
@@ -94,7 +93,10 @@ fn add_route(paths: &mut BTreeMap<Path, Transits>, route: Route<'_>) {
         receiver,
     } = route;
     // Under some protocols NCCL lets a receive end before its data has come.
-    if !sender.is_over || !receiver.is_over || receiver.done_at - receiver.ready_at < AT_ONCE {
+    if !sender.is_over
+        || !receiver.is_over
+        || receiver.done_at - receiver.ready_at < AT_ONCE.as_secs_f64()
+    {
         return;
     }
     let (from, to, rail) = ((from.who, 0), (to.who, 0), None);

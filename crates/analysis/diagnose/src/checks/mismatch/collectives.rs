@@ -11,6 +11,9 @@ use crate::job::{Comm, Job, Seat};
 use crate::summary::Op;
 use crate::{Finding, Kind, Seconds, stats, words};
 
+/// For how many sides of a disagreement the call is looked up.
+const CITED: usize = 4;
+
 /// A place in a communicator's order of collectives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Place {
@@ -115,7 +118,7 @@ fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
     } else if !has_majority {
         let sides = (camps.iter()).map(|camp| format!("{} called {}", names(camp), what(&camp[0])));
         let summary = format!("The ranks disagree{on}: {}.", words::list(sides));
-        return Finding::new(Kind::Mismatch, summary, ADVICE)
+        return cite(Finding::new(Kind::Mismatch, summary, ADVICE), &camps)
             .because("No side has a majority of the ranks, so none is named as wrong.");
     }
     let (most, others) = (&camps[0], &camps[1..]);
@@ -127,7 +130,8 @@ fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
         names(most),
         what(&most[0]),
     );
-    let mut finding = Finding::new(Kind::Mismatch, summary, ADVICE).blaming(job.blame(&odd));
+    let finding = Finding::new(Kind::Mismatch, summary, ADVICE).blaming(job.blame(&odd));
+    let mut finding = cite(cite(finding, others), &camps[..1]);
     if by_habit.is_some() {
         finding = finding.because("Only that call differs from what its rank called there before.");
     }
@@ -143,4 +147,10 @@ fn describe(job: &Job, comm: &Comm, calls: &[Called<'_>]) -> Finding {
         ));
     }
     finding
+}
+
+fn cite(finding: Finding, camps: &[Vec<Called<'_>>]) -> Finding {
+    camps.iter().take(CITED).fold(finding, |finding, camp| {
+        finding.citing(camp[0].op(), camp.iter().map(|called| called.seat))
+    })
 }

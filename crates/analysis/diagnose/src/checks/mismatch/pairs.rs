@@ -97,5 +97,7 @@ fn describe(job: &Job, comm: &Comm, first: Pair<'_>, unequal: &[Pair<'_>]) -> Fi
     };
     Finding::new(Kind::Mismatch, summary, ADVICE)
         .blaming(job.blame(odd.as_slice()))
+        .citing(send, [sender])
+        .citing(recv, [receiver])
         .because(why)
 }

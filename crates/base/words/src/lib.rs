@@ -1,12 +1,16 @@
-//! Numbers and lists, as they read in a sentence.
+//! Numbers, lists and names, as they read in a sentence.
 
-use crate::Seconds;
+#![forbid(unsafe_code)]
+
+mod roster;
+
+pub use roster::{CommName, Roster};
 
 /// How many items of a list are spelled out.
 const LISTED: usize = 6;
 
 /// `4.2 ms`, `10 min`.
-pub fn duration(seconds: Seconds) -> String {
+pub fn duration(seconds: f64) -> String {
     match seconds.max(0.0) {
         s if s < 1e-3 => format!("{:.0} µs", s * 1e6),
         s if s < 1e-2 => format!("{:.1} ms", s * 1e3),
@@ -27,19 +31,26 @@ pub fn bytes(count: u64) -> String {
     format!("{value:.decimals$} {}", units[power as usize])
 }
 
-pub(crate) fn percent(fraction: f64) -> String {
+/// `42%`.
+pub fn percent(fraction: f64) -> String {
     format!("{:.0}%", fraction * 100.0)
 }
 
-pub(crate) fn date(time: Seconds) -> String {
+/// `2026-01-01 12:00:00 UTC`, from seconds since 1970.
+pub fn date(time: f64) -> String {
     jiff::Timestamp::from_second(time as i64).map_or_else(
         |_| "an unknown time".to_owned(),
         |time| time.strftime("%F %T UTC").to_string(),
     )
 }
 
+/// `signal 9 (SIGKILL)`, `exit status 1`.
+pub fn status(status: std::process::ExitStatus) -> String {
+    status.to_string().replace(':', "")
+}
+
 /// `1 host`, `2 hosts`.
-pub(crate) fn count(count: usize, noun: &str) -> String {
+pub fn count(count: usize, noun: &str) -> String {
     let ending = match count {
         1 => "",
         _ if noun.ends_with('s') => "es",
@@ -49,12 +60,12 @@ pub(crate) fn count(count: usize, noun: &str) -> String {
 }
 
 /// The word that agrees with a subject of `count` things.
-pub(crate) fn agree<'a>(count: usize, one: &'a str, many: &'a str) -> &'a str {
+pub fn agree<'a>(count: usize, one: &'a str, many: &'a str) -> &'a str {
     if count == 1 { one } else { many }
 }
 
 /// `a`, `a and b`, `a, b and c`, or the first few `and 9 more`.
-pub(crate) fn list(items: impl IntoIterator<Item = String>) -> String {
+pub fn list(items: impl IntoIterator<Item = String>) -> String {
     let mut items = items.into_iter();
     let mut shown: Vec<String> = items.by_ref().take(LISTED).collect();
     if let more @ 1.. = items.count() {
@@ -67,7 +78,7 @@ pub(crate) fn list(items: impl IntoIterator<Item = String>) -> String {
 }
 
 /// `rank 3`, or `ranks 0-5, 7 and 8`.
-pub(crate) fn ranks(mut ranks: Vec<i32>) -> String {
+pub fn ranks(mut ranks: Vec<i32>) -> String {
     ranks.sort_unstable();
     ranks.dedup();
     let runs = ranks
@@ -79,7 +90,8 @@ pub(crate) fn ranks(mut ranks: Vec<i32>) -> String {
     format!("{} {}", agree(ranks.len(), "rank", "ranks"), list(runs))
 }
 
-pub(crate) fn capital(text: &str) -> String {
+/// The text with a capital first letter.
+pub fn capital(text: &str) -> String {
     let mut chars = text.chars();
     let first = chars.next().map(|first| first.to_ascii_uppercase());
     first.into_iter().chain(chars).collect()

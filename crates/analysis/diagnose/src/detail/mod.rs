@@ -1,0 +1,41 @@
+//! Takes a finding from its rank to the line of code, or to the broken part.
+//!
+//! Nothing here changes who is blamed.
+
+mod calls;
+mod hardware;
+mod stacks;
+
+pub use calls::CallSite;
+pub(crate) use calls::Cited;
+pub(crate) use stacks::{Group, groups, unread};
+
+use crate::job::{Job, Who};
+use crate::{Finding, Kind};
+
+/// Adds what the clues and PyTorch say of it.
+pub(crate) fn add(job: &Job, finding: &mut Finding) {
+    calls::add(job, finding);
+    let Some(who) = culprit(job, finding) else {
+        return;
+    };
+    match finding.kind {
+        Kind::Straggler => stacks::add_samples(job, who, finding),
+        kind if has_stacks(kind) => stacks::add_stack(job, who, finding),
+        _ => {}
+    }
+    hardware::add(job, who, finding);
+}
+
+/// Whether it matters where the ranks stand.
+pub(crate) fn has_stacks(kind: Kind) -> bool {
+    !matches!(
+        kind,
+        Kind::Straggler | Kind::SlowRail | Kind::NotPolling | Kind::StuckRail | Kind::Failed
+    )
+}
+
+/// The one process that it blames.
+pub(crate) fn culprit(job: &Job, finding: &Finding) -> Option<Who> {
+    job.find(finding.culprit.host.as_deref()?, finding.culprit.pid?)
+}

@@ -1,0 +1,273 @@
+//! Takes the clues of a launch's ranks when they stall or end.
+//!
+//! A stall may be a checkpoint, or it may end in a SIGKILL that gives no warning. So clues go to the
+//! run folder early and often, where that costs little, and to `FABTRACE_DIR` once the stall is long.
+//! What a stall left there is removed if the job goes on.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use fabtrace_records::{CLUES_EXTENSION, EXTENSION, Liveness, Recording, files_in};
+
+use crate::Launch;
+use crate::flight::{self, Asked};
+use crate::gpus::Gpus;
+use crate::memory::Killer;
+use crate::subject::Subject;
+
+/// Stacks are taken again when a stall has grown by a quarter, within these bounds.
+const RETAKE: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
+/// How often GPUs and NICs are read while the job works.
+const ROUND: Duration = Duration::from_secs(30);
+/// A Flight Recorder dump costs a rank some of its time. A stall gets one once it has been watched
+/// for this long,
+const DUMP_AFTER: Duration = Duration::from_millis(700);
+/// but short stalls get only this many, and one more for each such time that passes.
+const DUMPS: (f64, Duration) = (4.0, Duration::from_secs(300));
+/// A launcher may start ranks again and again. This many are remembered.
+const MAX_RANKS: usize = 256;
+
+#[derive(Debug)]
+pub(crate) struct Watch {
+    launch: Launch,
+    had_dir: bool,
+    known: BTreeSet<PathBuf>,
+    ranks: Vec<Subject>,
+    gpus: Gpus,
+    killer: Killer,
+    round: Instant,
+    stall: Option<Stall>,
+    /// How many dumps short stalls may still have, and when that was worked out.
+    allowance: (f64, Instant),
+    /// The Flight Recorder dumps that are in `FABTRACE_DIR` because we asked.
+    dumps: BTreeSet<PathBuf>,
+}
+
+/// What has been done about one stall.
+#[derive(Debug)]
+struct Stall {
+    noticed: Instant,
+    stacks: Option<Instant>,
+    dumps: Option<Vec<Asked>>,
+    /// Its files in `FABTRACE_DIR`.
+    saved: Option<Vec<PathBuf>>,
+    /// After a signal, the ranks' stacks show only its doing.
+    is_signalled: bool,
+}
+
+impl Default for Stall {
+    fn default() -> Self {
+        Self {
+            noticed: Instant::now(),
+            stacks: None,
+            dumps: None,
+            saved: None,
+            is_signalled: false,
+        }
+    }
+}
+
+impl Watch {
+    pub(crate) fn new(launch: Launch) -> Self {
+        Self {
+            had_dir: launch.dir.exists(),
+            launch,
+            known: BTreeSet::new(),
+            ranks: Vec::new(),
+            gpus: Gpus::default(),
+            killer: Killer::default(),
+            round: Instant::now(),
+            stall: None,
+            allowance: (DUMPS.0, Instant::now()),
+            dumps: BTreeSet::new(),
+        }
+    }
+
+    /// Call it about twice a second.
+    pub(crate) fn look(&mut self) {
+        let mut has_news = self.refresh();
+        let stalls = self.ranks.iter().filter_map(Subject::stall);
+        match stalls.map(|stall| stall.is_long).max() {
+            Some(is_long) => has_news |= self.attend_stall(is_long),
+            None if self.is_whole() => self.forget_stall(),
+            None => {}
+        }
+        if has_news || self.round.elapsed() >= ROUND {
+            self.read_hardware();
+        }
+    }
+
+    /// Takes what a signal is about to destroy, and then calls `pass_signal_on`.
+    pub(crate) fn look_now(&mut self, pass_signal_on: impl FnOnce()) {
+        self.refresh();
+        let mut stall = self.stall.take().unwrap_or_default();
+        if !stall.is_signalled && (self.is_whole() || stall.stacks.is_none()) {
+            self.take_stacks();
+        }
+        if self.ranks.iter().any(|rank| rank.stall().is_some()) && !stall.is_signalled {
+            flight::wait_for(stall.dumps.get_or_insert_with(|| self.ask_for_dumps()));
+        }
+        stall.is_signalled = true;
+        self.stall = Some(stall);
+        pass_signal_on();
+        self.read_hardware();
+    }
+
+    pub(crate) fn end(&mut self, has_failed: bool) {
+        flight::remove_pipes(&self.launch.run_id);
+        self.refresh();
+        if has_failed {
+            self.save_clues();
+            // The driver may be what is stuck, so all else was saved first.
+            self.read_hardware();
+            return self.save_clues();
+        }
+        self.forget_stall();
+        self.ranks.iter().for_each(Subject::discard);
+        remove(&self.dumps);
+        if !self.had_dir {
+            let _ = fs::remove_dir(&self.launch.dir);
+        }
+    }
+
+    /// Reads the ranks' tables. Returns whether one has begun, ended or named a GPU.
+    fn refresh(&mut self) -> bool {
+        let mut has_news = self.find_new_ranks();
+        let mut dead = Vec::new();
+        for rank in self.ranks.iter_mut().filter(|rank| rank.is_alive()) {
+            let gpus = rank.gpus();
+            rank.refresh();
+            has_news |= !rank.is_alive() || rank.gpus() != gpus;
+            dead.extend(Some(rank).filter(|it| it.recording.moment.liveness == Liveness::Dead));
+        }
+        // Asked last, since the kernel counts a kill before its victim ends.
+        let has_struck = self.killer.has_struck();
+        for rank in dead {
+            rank.clues.out_of_memory = has_struck;
+        }
+        has_news
+    }
+
+    fn find_new_ranks(&mut self) -> bool {
+        let files = BTreeSet::from_iter(files_in(&self.launch.run_dir).unwrap_or_default());
+        let new = files
+            .difference(&self.known)
+            .filter_map(|p| Subject::new(p));
+        let new = Vec::from_iter(new.filter(|rank| self.launch.owns(&rank.recording)));
+        let is_any = !new.is_empty();
+        for mut rank in new {
+            let is_same = |known: &&mut Subject| known.clues.process == rank.clues.process;
+            match self.ranks.iter_mut().find(is_same) {
+                // It has left the note of its exit, or switched its recorder on again.
+                Some(known) => (known.path, known.recording) = (rank.path, rank.recording),
+                None => {
+                    rank.read_nics_at_start();
+                    self.ranks.push(rank);
+                }
+            }
+        }
+        if self.ranks.len() > MAX_RANKS {
+            self.ranks.retain(Subject::is_alive);
+        }
+        self.known = files;
+        is_any
+    }
+
+    /// Whether no rank has failed or ended, other than those that newer ones have replaced.
+    fn is_whole(&self) -> bool {
+        let starts = self.ranks.iter().map(|r| r.recording.moment.started_ns);
+        let newest = starts.max().unwrap_or_default();
+        self.ranks.iter().all(|rank| match rank.is_alive() {
+            true => !rank.recording.has_failed(),
+            false => rank.recording.moment.heartbeat_ns < newest,
+        })
+    }
+
+    /// Returns whether it took stacks.
+    fn attend_stall(&mut self, is_long: bool) -> bool {
+        let mut stall = self.stall.take().unwrap_or_default();
+        let age = stall.noticed.elapsed();
+        // Once ranks fail, the others' stacks show how they give up.
+        let pause = (age / 4).clamp(RETAKE.0, RETAKE.1);
+        let is_due = |taken: Instant| taken.elapsed() >= pause && self.is_whole();
+        let is_due = !stall.is_signalled && stall.stacks.is_none_or(is_due);
+        if is_due {
+            self.take_stacks();
+            stall.stacks = Some(Instant::now());
+        }
+        if stall.dumps.is_none() && (is_long || (age >= DUMP_AFTER && self.may_dump())) {
+            stall.dumps = Some(self.ask_for_dumps());
+        }
+        if is_long && stall.saved.is_none() {
+            stall.saved = Some(self.save_stall());
+        }
+        self.stall = Some(stall);
+        is_due
+    }
+
+    fn forget_stall(&mut self) {
+        remove(self.stall.take().and_then(|it| it.saved).iter().flatten());
+    }
+
+    fn may_dump(&mut self) -> bool {
+        let (left, then) = self.allowance;
+        let left = DUMPS.0.min(left + then.elapsed().div_duration_f64(DUMPS.1));
+        let may = left >= 1.0;
+        self.allowance = (left - f64::from(may), Instant::now());
+        may
+    }
+
+    fn ask_for_dumps(&mut self) -> Vec<Asked> {
+        let asked = (self.ranks.iter_mut()).filter_map(Subject::ask_for_flight_dump);
+        let asked = Vec::from_iter(asked);
+        let paths = asked.iter().map(|dump| dump.path.clone());
+        (self.dumps).extend(paths.filter(|path| path.starts_with(&self.launch.dir)));
+        self.ranks.iter().for_each(Subject::keep);
+        asked
+    }
+
+    fn take_stacks(&mut self) {
+        for rank in &mut self.ranks {
+            rank.take_stack();
+            rank.keep();
+        }
+    }
+
+    fn read_hardware(&mut self) {
+        for rank in &mut self.ranks {
+            rank.read_nics();
+            rank.read_gpus(&mut self.gpus);
+            rank.keep();
+        }
+        self.round = Instant::now();
+    }
+
+    /// The culprit never stalls, so nothing else would bring its record to a shared folder.
+    fn save_stall(&self) -> Vec<PathBuf> {
+        let _ = fs::create_dir_all(&self.launch.dir);
+        let ranks = self.ranks.iter().filter(|rank| rank.is_alive());
+        let files = ranks.flat_map(|rank| {
+            let stem = rank.examined().stem;
+            let path = |extension| self.launch.dir.join(format!("{stem}-lookout.{extension}"));
+            let [dump, clues] = [EXTENSION, CLUES_EXTENSION].map(path);
+            let _ = Recording::load(&rank.path).map(|recording| recording.save(&dump));
+            let _ = rank.clues.save(&clues, rank.recording.mode());
+            [dump, clues]
+        });
+        files.collect()
+    }
+
+    fn save_clues(&self) {
+        for rank in &self.ranks {
+            let _ = rank.examined().save(&self.launch.dir);
+        }
+    }
+}
+
+fn remove<'a>(files: impl IntoIterator<Item = &'a PathBuf>) {
+    for file in files {
+        let _ = fs::remove_file(file);
+    }
+}
