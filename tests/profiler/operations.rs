@@ -50,6 +50,7 @@ fn a_collective_lasts_until_its_last_child_ends_on_another_thread() {
     };
     replay(&[&[DETAILED], &[BARE]], scenario, |log| {
         let opened = CommOpen {
+            gpu: "".into(),
             comm: COMM,
             rank: RANK,
             ranks: 4,

@@ -48,7 +48,7 @@ def main(paths):
 
     for _, name, args, event in sorted(events(trace, tracks), key=lambda found: found[0]):
         stack, track = stacks[event.track_uuid], tracks[event.track_uuid]
-        assert track.parent_uuid in tracks, f"no parent for {track}"
+        assert not track.parent_uuid or track.parent_uuid in tracks, f"no parent for {track}"
         if event.type == TrackEvent.TYPE_COUNTER:
             assert track.HasField("counter"), f"not a counter: {track}"
             seen = counters.setdefault(track.name, {"most": 0})

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 
 pub use fabtrace_clocks::Alignment;
 pub use select::{Collective, Selection};
-pub use survey::Job;
+pub use survey::{Finding, Job};
 pub use write::{Format, ProcessSummary, Summary};
 
 /// Why there is no timeline.

@@ -1,12 +1,13 @@
 //! The first reading: which processes there are, where their records lie, and their clocks.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use fabtrace_clocks::Clock;
-use fabtrace_sink::event::Process;
+use fabtrace_sink::event::{CommOpen, Process};
 use fabtrace_sink::{Event, Record};
 use fabtrace_timeline::is_identity;
+use fabtrace_words::Roster;
 use rustc_hash::FxHashMap;
 
 use crate::flights::Sightings;
@@ -34,6 +35,7 @@ pub(crate) struct Member {
     /// Its ranks in its largest communicators, and their size.
     comm_ranks: BTreeSet<i32>,
     comm_size: u32,
+    comms: BTreeMap<u64, CommOpen>,
     pub(crate) clock: Clock,
 }
 
@@ -65,6 +67,9 @@ impl Member {
         }
         let part = self.parts.last_mut().expect("one was just added");
         part.records += 1;
+        if let Event::CommOpen(open) = record.event {
+            self.comms.insert(open.comm, open);
+        }
         match record.event {
             Event::Process(process) => {
                 self.process = Process {
@@ -99,6 +104,22 @@ pub struct Job {
     pub(crate) members: Vec<Member>,
     pub(crate) notes: Vec<String>,
     pub(crate) early_receives: u64,
+    /// What each communicator is called, by id.
+    pub(crate) comm_names: BTreeMap<u64, String>,
+    pub(crate) findings: Vec<Finding>,
+}
+
+/// What a diagnosis of the job found.
+#[derive(Debug, Clone)]
+pub struct Finding {
+    /// One sentence.
+    pub summary: String,
+    /// What was seen.
+    pub evidence: String,
+    /// The host and pid of the process that it blames.
+    pub culprit: Option<(String, u32)>,
+    /// Whether it stopped the job, as against slowing it all along.
+    pub is_stop: bool,
 }
 
 impl Job {
@@ -175,11 +196,19 @@ impl Job {
             );
         }
         Ok(Self {
+            comm_names: comm_names(&members),
+            findings: Vec::new(),
             inputs,
             members,
             notes,
             early_receives: fit.early_receives,
         })
+    }
+
+    /// Takes the findings to mark, and what their diagnosis calls each communicator.
+    pub fn explain(&mut self, findings: Vec<Finding>, comm_names: Vec<(u64, String)>) {
+        self.findings = findings;
+        self.comm_names.extend(comm_names);
     }
 
     /// Whether the file at `path` is one that records come from.
@@ -200,6 +229,18 @@ impl Job {
             .filter_map(|member| Some(member.clock.correct(member.first_ns?)));
         firsts.min().unwrap_or(0)
     }
+}
+
+fn comm_names(members: &[Member]) -> BTreeMap<u64, String> {
+    let mut roster = Roster::default();
+    for member in members {
+        for (&comm, open) in &member.comms {
+            let (rank, launched) = (member.rank(), member.process.ranks);
+            roster.add(comm, open.ranks, open.name.as_str(), rank, launched);
+        }
+    }
+    let names = roster.names().into_iter();
+    names.map(|(comm, name)| (comm, name.to_string())).collect()
 }
 
 #[derive(Default)]

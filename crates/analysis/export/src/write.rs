@@ -6,7 +6,7 @@ use std::time::Duration;
 use fabtrace_clocks::Alignment;
 use fabtrace_sink::event::Process;
 use fabtrace_sink::{Event, Record};
-use fabtrace_timeline::{Canvas, Encoder, Options, Tally, Timeline};
+use fabtrace_timeline::{Canvas, Encoder, Finding, Options, Tally, Timeline};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
@@ -196,7 +196,25 @@ struct Writer<'a> {
 impl Writer<'_> {
     fn draw_all(&mut self, members: &[&Member], mut sheet: impl Sheet) -> Result<(), Error> {
         let mut pids = FxHashSet::default();
+        let last_rank = members.iter().map(|member| member.rank()).max();
+        let digits = last_rank.unwrap_or_default().to_string().len();
+        let is_culprit = |member: &Member, finding: &crate::Finding| {
+            let Process { host, pid, .. } = member.process;
+            finding.culprit == Some((host.to_string(), pid))
+        };
         for (number, member) in (1..).zip(members) {
+            // A finding that blames none of them goes by the times of the first.
+            let findings = self.job.findings.iter().filter(|finding| {
+                let blamed = members.iter().position(|it| is_culprit(it, finding));
+                blamed.unwrap_or(0) + 1 == number as usize
+            });
+            let is_blamed = (self.job.findings.iter()).any(|it| is_culprit(member, it));
+            let findings = Vec::from_iter(findings.map(|finding| Finding {
+                // The names of slices are interned by address. There are only a few of these.
+                summary: finding.summary.clone().leak(),
+                evidence: &finding.evidence,
+                is_stop: finding.is_stop,
+            }));
             let (Process { pid, host, .. }, clock) = (member.process, member.clock.alignment());
             let mut process = Process {
                 rank: member.rank(),
@@ -211,12 +229,18 @@ impl Writer<'_> {
                 process.pid = SPARE_PIDS + number;
                 label = format!("pid {pid}, {label}");
             }
+            let name = match process.rank {
+                rank @ 0.. => format!("rank {rank:0digits$}"),
+                _ => format!("{host} {pid}"),
+            };
             let options = Options {
+                overview: Some(name + if is_blamed { " (culprit)" } else { "" }),
                 first_track: u64::from(number) << 32,
                 label,
                 arrows: true,
             };
-            let tally = self.draw(member, Timeline::new(&mut sheet, process, options))?;
+            let timeline = Timeline::new(&mut sheet, process, options);
+            let tally = self.draw(member, timeline, &findings)?;
             let Tally {
                 sends,
                 receives,
@@ -247,7 +271,9 @@ impl Writer<'_> {
         &mut self,
         member: &Member,
         mut timeline: Timeline<&mut impl Sheet>,
+        findings: &[Finding<'_>],
     ) -> Result<Tally, Error> {
+        let mut end_ns = 0;
         let mut filter = Filter::new(self.selection, self.origin_ns);
         for (parts, until_ns) in stretches(&member.parts) {
             let mut files: Vec<_> = parts
@@ -269,11 +295,12 @@ impl Writer<'_> {
                 }
             }
             // Whatever is open ended unseen, if it ended before the next stretch.
-            let end_ns = filter.finish(member.clock.correct(until_ns), &mut |record| {
+            end_ns = filter.finish(member.clock.correct(until_ns), &mut |record| {
                 timeline.record(record)
             });
             timeline.close_open(end_ns);
         }
+        timeline.finish_overview(end_ns, findings);
         Ok(timeline.tally())
     }
 
@@ -305,6 +332,10 @@ impl Writer<'_> {
                 .into_iter()
                 .filter(|time_ns| **time_ns != 0)
                 .for_each(correct),
+            Event::CommOpen(open) => {
+                let name = self.job.comm_names.get(&open.comm);
+                open.name = name.map_or(open.name, |name| name.as_str().into());
+            }
             Event::ConnOpen(open) if open.peer_rank < 0 => {
                 open.peer_rank = self.ranks.get(&open.peer_process).copied().unwrap_or(-1);
             }

@@ -21,7 +21,7 @@ pub trait Canvas {
 pub struct Track<'a> {
     /// Unique in the trace.
     pub id: u64,
-    /// The track that holds it; 0 for a process.
+    /// The track that holds it; 0 for a process, or for a track that stands alone.
     pub parent: u64,
     /// What it is called.
     pub name: &'a str,

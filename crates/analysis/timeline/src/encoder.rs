@@ -235,7 +235,7 @@ fn describe(track: &Track<'_>) -> TrackDescriptor {
             process_labels: Vec::from_iter((!label.is_empty()).then(|| label.into())),
         });
     } else {
-        descriptor.parent_uuid = Some(track.parent);
+        descriptor.parent_uuid = Some(track.parent).filter(|&parent| parent != 0);
         descriptor.name = Some(track.name.into());
     }
     let counter = |unit: Unit| Some(CounterDescriptor { unit: unit.into() });

@@ -17,5 +17,5 @@ mod reader;
 pub use batch::Batch;
 pub use canvas::{Arg, Canvas, Mark, Shape, Track, TrackKind, is_id};
 pub use encoder::{Destination, Encoder};
-pub use layout::{Options, Tally, Timeline, is_identity, process_name};
+pub use layout::{Finding, Options, Tally, Timeline, is_identity, process_name};
 pub use reader::{ReadError, Reader, read};

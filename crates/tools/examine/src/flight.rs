@@ -6,13 +6,17 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, thread};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::process::geteuid;
+
+use crate::Launch;
 
 // Each variable's names, the one that wins first. We set the last, which every release knows.
 const SIZE: &[&str] = &["TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"];
@@ -23,35 +27,50 @@ const ON_TIMEOUT: &[&str] = &["TORCH_NCCL_DUMP_ON_TIMEOUT"];
 /// PyTorch ends a rank that cannot make its pipe, and the ranks may run on other hosts or in
 /// containers. NCCL needs this folder wherever it runs.
 const PIPES: &str = "/dev/shm";
+const PIPE_NAME: &str = "fabtrace-flight-";
+/// No rank takes this long to open the pipe that it has made.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 /// PyTorch looks at its pipe once a second.
 const LONGEST_WAIT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(50);
 
+/// A Flight Recorder that can be asked for its dump.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    pipe: PathBuf,
+    pub(crate) dump: PathBuf,
+}
+
 /// A dump that was asked for.
 #[derive(Debug)]
 pub(crate) struct Asked {
-    pub(crate) path: PathBuf,
+    path: PathBuf,
     before: Option<SystemTime>,
 }
 
 /// The variables that switch the dumps on, less those that the user has set. `job` may be empty.
-pub fn variables(dir: &Path, job: &str, run_id: &str) -> Vec<(&'static str, OsString)> {
+pub(crate) fn variables(launch: &Launch, job: &str) -> Vec<(&'static str, OsString)> {
     let chosen = |names: &[&str]| names.iter().find_map(env::var_os);
     let is_off = |names| chosen(names).is_some_and(|value| value == "0");
     if is_off(SIZE) || is_off(ON_TIMEOUT) {
         return Vec::new();
     }
+    // PyTorch's own tools want one name on all hosts, and no job must replace another's dumps.
     let job: String = job.chars().filter(char::is_ascii_alphanumeric).collect();
-    let name = match job.as_str() {
-        "" | "none" => "nccl_trace_rank_".to_owned(),
-        job => format!("nccl_trace_{job}_rank_"),
+    let job = match job.as_str() {
+        "" | "none" => &launch.run_id,
+        _ => &job,
     };
-    let pipe = pipe_prefix(run_id);
+    let prefix = launch.dir.join(format!("nccl_trace_{job}_rank_"));
+    remove_pipes("", ABANDONED_AFTER);
+    let pipe = format!("{PIPES}/{PIPE_NAME}{}-", launch.run_id);
     let can_pipe = rustix::fs::mknodat(CWD, &pipe, FileType::Fifo, Mode::RUSR, 0).is_ok()
         && fs::remove_file(&pipe).is_ok();
+    // PyTorch makes no folder.
+    let can_dump = chosen(PREFIX).is_none() && fs::create_dir_all(&launch.dir).is_ok();
     let ours = [
         Some((SIZE, "2000".into())),
-        Some((PREFIX, dir.join(name).into())),
+        can_dump.then(|| (PREFIX, prefix.into())),
         can_pipe.then(|| (PIPE, pipe.into())),
     ];
     (ours.into_iter().flatten())
@@ -60,54 +79,82 @@ pub fn variables(dir: &Path, job: &str, run_id: &str) -> Vec<(&'static str, OsSt
         .collect()
 }
 
-fn pipe_prefix(run_id: &str) -> String {
-    format!("{PIPES}/fabtrace-flight-{run_id}-")
-}
-
-/// Removes the pipes that the ranks of a launch have left by being killed.
-pub(crate) fn remove_pipes(run_id: &str) {
-    let prefix = pipe_prefix(run_id);
+/// Removes the pipes that ranks have left by being killed: those of launches whose id begins like
+/// this, which are this old and which nobody reads.
+pub(crate) fn remove_pipes(run_id: &str, age: Duration) {
+    let name = format!("{PIPE_NAME}{run_id}");
+    let is_abandoned = |entry: &fs::DirEntry| {
+        let pipe = entry
+            .metadata()
+            .ok()
+            .filter(|it| it.file_type().is_fifo())?;
+        let is_old =
+            pipe.uid() == geteuid().as_raw() && pipe.modified().ok()?.elapsed().ok()? >= age;
+        Some(is_old && open_pipe(&entry.path()).is_err())
+    };
     for entry in fs::read_dir(PIPES).into_iter().flatten().flatten() {
-        if entry.path().to_string_lossy().starts_with(&prefix) {
+        if entry.file_name().to_string_lossy().starts_with(&name)
+            && is_abandoned(&entry) == Some(true)
+        {
             let _ = fs::remove_file(entry.path());
         }
     }
 }
 
-/// Asks a process for its dump, if it listens.
-pub(crate) fn ask(pid: u32, mode: u32) -> Option<Asked> {
-    let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
-    let variable = |names: &[&str]| {
-        names.iter().find_map(|name| {
-            let mut pairs = environment.split(|&byte| byte == 0);
-            pairs.find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
-        })
-    };
-    let (pipes, prefix) = (variable(PIPE)?, variable(PREFIX)?);
-    let pipes = pipes.rsplit(|&byte| byte == b'/').next()?;
-    let mut open_files = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
-    let (pipe, rank) = open_files.find_map(|file| {
-        let target = fs::read_link(file.path()).ok()?;
-        let name = target.file_name()?.as_bytes();
-        let rank = name.strip_prefix(pipes)?.strip_suffix(b".pipe")?;
-        let is_pipe = fs::metadata(file.path()).ok()?.file_type().is_fifo();
-        is_pipe.then(|| (file.path(), rank.to_owned()))
-    })?;
-    let folder = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
-    let path = folder.join(OsStr::from_bytes(&[prefix, &rank].concat()));
+/// Fails if nobody reads it.
+fn open_pipe(path: &Path) -> io::Result<File> {
+    let flags = OFlags::NONBLOCK.bits().cast_signed();
+    File::options().write(true).custom_flags(flags).open(path)
+}
 
-    // PyTorch makes no folder, and keeps the permissions of a file that is there.
-    fs::create_dir_all(path.parent()?).ok()?;
-    let _ = (File::options().write(true).create_new(true))
-        .mode(mode)
-        .open(&path);
-    let before = written(&path);
-    let mut pipe = (File::options().write(true))
-        .custom_flags(OFlags::NONBLOCK.bits().cast_signed())
-        .open(pipe)
-        .ok()?;
-    pipe.write_all(b"1").ok()?;
-    Some(Asked { path, before })
+impl Listener {
+    /// The Flight Recorder of a process, if it listens. If its dump is not there yet, an empty one is
+    /// made with the permissions `mode`, which PyTorch keeps.
+    pub(crate) fn of(pid: u32, mode: u32) -> Option<Self> {
+        let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+        let variable = |names: &[&str]| {
+            names.iter().find_map(|name| {
+                let mut pairs = environment.split(|&byte| byte == 0);
+                pairs.find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+            })
+        };
+        let (pipes, prefix) = (variable(PIPE)?, variable(PREFIX)?);
+        let pipes = pipes.rsplit(|&byte| byte == b'/').next()?;
+        let mut open_files = fs::read_dir(format!("/proc/{pid}/fd")).ok()?.flatten();
+        let (pipe, rank) = open_files.find_map(|file| {
+            let target = fs::read_link(file.path()).ok()?;
+            let name = target.file_name()?.as_bytes();
+            let rank = name.strip_prefix(pipes)?.strip_suffix(b".pipe")?;
+            Some((file.path(), rank.to_owned()))
+        })?;
+        let folder = fs::read_link(format!("/proc/{pid}/cwd")).ok()?;
+        let dump = folder.join(OsStr::from_bytes(&[prefix, &rank].concat()));
+        let _ = fs::create_dir_all(dump.parent()?);
+        let _ = (File::options().write(true).create_new(true).mode(mode)).open(&dump);
+        Some(Self { pipe, dump })
+    }
+
+    pub(crate) fn ask(self) -> Option<Asked> {
+        let before = written(&self.dump);
+        // The descriptor's number may have gone to another file by now.
+        let handle = rustix::fs::open(&self.pipe, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let handle = File::from(handle.ok()?);
+        let same = PathBuf::from(format!("/proc/self/fd/{}", handle.as_raw_fd()));
+        let is_named = fs::read_link(&same).ok()?.extension() == Some("pipe".as_ref());
+        if !is_named || !handle.metadata().ok()?.file_type().is_fifo() {
+            return None;
+        }
+        open_pipe(&same).ok()?.write_all(b"1").ok()?;
+        let path = self.dump;
+        Some(Asked { path, before })
+    }
+}
+
+/// Removes a dump that was made ready and never written.
+pub(crate) fn remove_if_empty(dump: &Path) {
+    if fs::metadata(dump).is_ok_and(|file| file.len() == 0) {
+        let _ = fs::remove_file(dump);
+    }
 }
 
 /// When the file was last written, unless it is empty.

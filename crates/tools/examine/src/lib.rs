@@ -7,7 +7,7 @@
 #![deny(unsafe_code)]
 
 mod contain;
-pub mod flight;
+mod flight;
 mod gpus;
 mod lookout;
 mod memory;

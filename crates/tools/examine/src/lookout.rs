@@ -1,5 +1,7 @@
 //! The thread that follows the ranks of one launch.
 
+use std::ffi::OsString;
+use std::fs;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
@@ -7,26 +9,59 @@ use std::time::{Duration, Instant};
 use fabtrace_records::Recording;
 
 use crate::contain::Contained;
+use crate::flight;
 use crate::watch::Watch;
 
+/// The setting that marks the ranks of a launch. Earlier jobs, and others that run now, may use the
+/// same folders.
+const RUN_ID: &str = "FABTRACE_RUN_ID";
 /// How often the ranks' tables are read.
 const PERIOD: Duration = Duration::from_millis(400);
 
 /// Tells the files of one launch from those of others.
 #[derive(Debug, Clone)]
 pub struct Launch {
-    /// The value of `FABTRACE_RUN_ID` in its ranks.
-    pub run_id: String,
+    pub(crate) run_id: String,
     /// Where their live files are.
     pub run_dir: PathBuf,
     /// Where their dumps go.
     pub dir: PathBuf,
+    /// Whether that folder was there before the launch.
+    had_dir: bool,
 }
 
 impl Launch {
+    /// One that is about to start.
+    pub fn new(run_dir: PathBuf, dir: PathBuf) -> Self {
+        Self {
+            run_id: format!("{:016x}", fastrand::u64(..)),
+            had_dir: dir.exists(),
+            run_dir,
+            dir,
+        }
+    }
+
+    /// Gets ready for its ranks, and returns what they must be given. `job` is the launcher's id.
+    pub fn variables(&self, job: &str) -> Vec<(&'static str, OsString)> {
+        let mut variables = flight::variables(self, job);
+        // The folder is absolute, in case the ranks move.
+        variables.extend([
+            (RUN_ID, (&self.run_id).into()),
+            ("FABTRACE_DIR", (&self.dir).into()),
+        ]);
+        variables
+    }
+
+    /// Removes the folder that was made for it, if that has stayed empty.
+    pub fn tidy(&self) {
+        if !self.had_dir {
+            let _ = fs::remove_dir(&self.dir);
+        }
+    }
+
     /// Whether this is the record of one of its ranks.
     pub fn owns(&self, recording: &Recording) -> bool {
-        recording.setting("FABTRACE_RUN_ID") == Some(&self.run_id)
+        recording.setting(RUN_ID) == Some(&self.run_id)
     }
 }
 

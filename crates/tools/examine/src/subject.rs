@@ -9,7 +9,7 @@ use fabtrace_diagnose::Stall;
 use fabtrace_records::{CLUES_EXTENSION, EXTENSION, Liveness, Recording};
 use fabtrace_rundir::RunDir;
 
-use crate::flight::{self, Asked};
+use crate::flight::{Asked, Listener};
 use crate::gpus::Gpus;
 use crate::python::{Python, Reading};
 use crate::{Examined, nics, seen};
@@ -131,10 +131,13 @@ impl Subject {
     /// thread that ends a job whose watchdog hangs. So a rank that holds it is not asked.
     pub(crate) fn ask_for_flight_dump(&mut self) -> Option<Asked> {
         let can_answer = !self.is_locked && self.recording.moment.liveness == Liveness::Running;
-        let pid = self.pid().filter(|_| can_answer)?;
-        let asked = flight::ask(pid, self.recording.mode())?;
-        self.clues.flight_dump = Some(asked.path.clone()).filter(|path| path.to_str().is_some());
-        Some(asked)
+        can_answer.then(|| self.find_flight_recorder()?.ask())?
+    }
+
+    pub(crate) fn find_flight_recorder(&mut self) -> Option<Listener> {
+        let listener = Listener::of(self.pid()?, self.recording.mode())?;
+        self.clues.flight_dump = listener.dump.to_str().map(PathBuf::from);
+        Some(listener)
     }
 
     /// Writes its clues beside its live file, where they outlast us and the rank.

@@ -32,7 +32,6 @@ const MAX_RANKS: usize = 256;
 #[derive(Debug)]
 pub(crate) struct Watch {
     launch: Launch,
-    had_dir: bool,
     known: BTreeSet<PathBuf>,
     ranks: Vec<Subject>,
     gpus: Gpus,
@@ -41,8 +40,6 @@ pub(crate) struct Watch {
     stall: Option<Stall>,
     /// How many dumps short stalls may still have, and when that was worked out.
     allowance: (f64, Instant),
-    /// The Flight Recorder dumps that are in `FABTRACE_DIR` because we asked.
-    dumps: BTreeSet<PathBuf>,
 }
 
 /// What has been done about one stall.
@@ -72,7 +69,6 @@ impl Default for Stall {
 impl Watch {
     pub(crate) fn new(launch: Launch) -> Self {
         Self {
-            had_dir: launch.dir.exists(),
             launch,
             known: BTreeSet::new(),
             ranks: Vec::new(),
@@ -81,7 +77,6 @@ impl Watch {
             round: Instant::now(),
             stall: None,
             allowance: (DUMPS.0, Instant::now()),
-            dumps: BTreeSet::new(),
         }
     }
 
@@ -116,19 +111,22 @@ impl Watch {
     }
 
     pub(crate) fn end(&mut self, has_failed: bool) {
-        flight::remove_pipes(&self.launch.run_id);
+        flight::remove_pipes(&self.launch.run_id, Duration::ZERO);
         self.refresh();
+        for dump in self.ranks.iter().flat_map(|rank| &rank.clues.flight_dump) {
+            match has_failed || dump.parent() != Some(&self.launch.dir) {
+                true => flight::remove_if_empty(dump),
+                false => remove([dump]),
+            }
+        }
         if has_failed {
             self.save_clues();
             // The driver may be what is stuck, so all else was saved first.
             self.read_hardware();
-            return self.save_clues();
-        }
-        self.forget_stall();
-        self.ranks.iter().for_each(Subject::discard);
-        remove(&self.dumps);
-        if !self.had_dir {
-            let _ = fs::remove_dir(&self.launch.dir);
+            self.save_clues();
+        } else {
+            self.forget_stall();
+            self.ranks.iter().for_each(Subject::discard);
         }
     }
 
@@ -222,8 +220,6 @@ impl Watch {
     fn ask_for_dumps(&mut self) -> Vec<Asked> {
         let asked = (self.ranks.iter_mut()).filter_map(Subject::ask_for_flight_dump);
         let asked = Vec::from_iter(asked);
-        let paths = asked.iter().map(|dump| dump.path.clone());
-        (self.dumps).extend(paths.filter(|path| path.starts_with(&self.launch.dir)));
         self.ranks.iter().for_each(Subject::keep);
         asked
     }
@@ -237,6 +233,8 @@ impl Watch {
 
     fn read_hardware(&mut self) {
         for rank in &mut self.ranks {
+            // PyTorch writes a dump unasked when an operation fails.
+            rank.find_flight_recorder();
             rank.read_nics();
             rank.read_gpus(&mut self.gpus);
             rank.keep();

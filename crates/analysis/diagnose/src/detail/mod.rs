@@ -29,10 +29,7 @@ pub(crate) fn add(job: &Job, finding: &mut Finding) {
 
 /// Whether it matters where the ranks stand.
 pub(crate) fn has_stacks(kind: Kind) -> bool {
-    !matches!(
-        kind,
-        Kind::Straggler | Kind::SlowRail | Kind::NotPolling | Kind::StuckRail | Kind::Failed
-    )
+    kind.stops_the_job() && !matches!(kind, Kind::StuckRail | Kind::Failed)
 }
 
 /// The one process that it blames.

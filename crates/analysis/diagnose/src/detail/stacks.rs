@@ -18,6 +18,7 @@ pub(crate) struct Group {
     #[serde(skip)]
     pub(crate) name: String,
     #[serde(skip)]
+    /// Whether it is the culprit alone.
     pub(crate) is_culprit: bool,
     ranks: Vec<i32>,
     /// The innermost frame, if that is in a library.
@@ -26,23 +27,23 @@ pub(crate) struct Group {
     pub(crate) stack: Vec<Frame>,
 }
 
-/// The culprit's first, and then the largest. The culprit is never merged with others.
+/// The culprit's first, and then the largest.
 pub(crate) fn groups(job: &Job, culprit: Option<Who>) -> Vec<Group> {
     let mut alike = BTreeMap::<_, Vec<Who>>::new();
     for (who, _) in job.recorded() {
         if let Some(stack) = job.stack(who) {
             let frames = Vec::from_iter(stack.user_frames());
             let inside = stack.0.first().filter(|it| frames.first() != Some(it));
-            let key = (Some(who) == culprit, frames, inside);
-            alike.entry(key).or_default().push(who);
+            alike.entry((frames, inside)).or_default().push(who);
         }
     }
     let mut alike = Vec::from_iter(alike);
-    alike.sort_by_key(|((is_culprit, ..), all)| (!is_culprit, Reverse(all.len()), all[0]));
+    let has_culprit = |all: &[Who]| culprit.is_some_and(|who| all.contains(&who));
+    alike.sort_by_key(|(_, all)| (!has_culprit(all), Reverse(all.len()), all[0]));
     let groups = alike.into_iter();
-    let groups = groups.map(|((is_culprit, frames, inside), all)| Group {
+    let groups = groups.map(|((frames, inside), all)| Group {
         name: job.names(all.iter().copied()),
-        is_culprit,
+        is_culprit: all.len() == 1 && has_culprit(&all),
         ranks: all.iter().filter_map(|&who| job[who].rank).collect(),
         inside: inside.cloned(),
         stack: frames.into_iter().cloned().collect(),

@@ -1,6 +1,4 @@
 //! Reads a dump of PyTorch's Flight Recorder, as a pickle or as JSON.
-//!
-//! A pickle is only parsed here. There is no Python to import or call what it names.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -17,9 +15,9 @@ const MAX_BYTES: u64 = 256 << 20;
 pub(crate) enum Error {
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("it is not a whole Flight Recorder dump: {0}")]
-    Pickle(#[from] serde_pickle::Error),
-    #[error("it is not a whole Flight Recorder dump: {0}")]
+    #[error("it is not a Flight Recorder dump: {0}")]
+    Pickle(#[from] serde::de::value::Error),
+    #[error("it is not a Flight Recorder dump: {0}")]
     Json(#[from] serde_json::Error),
 }
 
@@ -80,7 +78,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Entry>, Error> {
     let dump: Dump = match text.trim_ascii_start().first() {
         None => return Ok(Vec::new()),
         Some(b'{') => serde_json::from_slice(text)?,
-        Some(_) => serde_pickle::from_slice(&bytes, serde_pickle::DeOptions::new())?,
+        Some(_) => super::pickle::read(&bytes)?,
     };
     Ok(dump.entries)
 }

@@ -2,6 +2,7 @@
 
 mod dump;
 mod pairing;
+mod pickle;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

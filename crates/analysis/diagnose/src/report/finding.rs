@@ -91,8 +91,12 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Its name in a heading.
-    pub fn label(self) -> &'static str {
+    /// Whether it is about the job's end, as against its speed.
+    pub fn stops_the_job(self) -> bool {
+        !matches!(self, Self::SlowRail | Self::Straggler | Self::NotPolling)
+    }
+
+    pub(super) fn label(self) -> &'static str {
         match self {
             Self::Died => "Died",
             Self::Froze => "Froze",

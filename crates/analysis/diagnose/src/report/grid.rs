@@ -6,11 +6,11 @@ use fabtrace_sink::event::Func;
 
 use crate::job::{Job, Who};
 use crate::summary::{Member, Op, Stage};
-use crate::{Finding, Seconds, detail, words};
+use crate::{Finding, Kind, Seconds, detail, words};
 
 use super::tables::MAX_ROWS;
 
-/// How many operations before and after a cited one are shown.
+/// How many operations before and after the first cited one are shown.
 const AROUND: (usize, usize) = (3, 2);
 const MAX_COLUMNS: usize = 10;
 /// In a larger job, ranks that did alike share a row.
@@ -44,16 +44,19 @@ pub(super) enum State {
     Posted,
     Waiting,
     Queued,
+    /// A rank that is not blamed has not got as far.
+    Unreached,
     Missing,
     Differs,
 }
 
 impl State {
-    pub(super) const ALL: [Self; 6] = [
+    pub(super) const ALL: [Self; 7] = [
         Self::Done,
         Self::Posted,
         Self::Waiting,
         Self::Queued,
+        Self::Unreached,
         Self::Missing,
         Self::Differs,
     ];
@@ -65,8 +68,9 @@ impl State {
             Self::Posted => ("posted", "posted"),
             Self::Waiting => ("waiting", "waits in it"),
             Self::Queued => ("queued", "queued"),
+            Self::Unreached => ("unreached", "not reached"),
             Self::Missing => ("missing", "never posted"),
-            Self::Differs => ("differs", "differs"),
+            Self::Differs => ("differs", "the odd one out"),
         }
     }
 }
@@ -124,16 +128,25 @@ impl Column {
         (name, comm.map(|it| it.name.to_string()).unwrap_or_default())
     }
 
-    fn cells(&self, job: &Job, ranks: &[Who]) -> Vec<Option<Cell>> {
+    fn cells(&self, job: &Job, ranks: &[Who], finding: &Finding) -> Vec<Option<Cell>> {
         let parts = Vec::from_iter(ranks.iter().map(|&who| self.part(job, who)));
         let mut camps = BTreeMap::<String, usize>::new();
         for op in parts.iter().flatten() {
             *camps.entry(op.arguments()).or_default() += 1;
         }
         let posted: usize = camps.values().sum();
-        let cell = |part: &Result<&Op, bool>| {
+        let culprit = detail::culprit(job, finding);
+        // A deadlock's first citation is the call with which its culprit left the order.
+        let stray = finding.cited.first().and_then(|cited| cited.ops.first());
+        let stray = stray.filter(|it| finding.kind == Kind::Deadlock && Some(it.0) == culprit);
+        let cell = |(&who, part): (&Who, &Result<&Op, bool>)| {
+            let is_innocent = culprit.is_some_and(|culprit| culprit != who);
             let (state, text) = match part {
                 Err(false) => return None,
+                Err(true) if is_innocent => (State::Unreached, String::new()),
+                Ok(op) if stray == Some(&(who, op.id)) => {
+                    (State::Differs, "out of turn".to_owned())
+                }
                 Err(true) => (State::Missing, State::Missing.names().1.to_owned()),
                 Ok(op) if camps[&op.arguments()] * 2 <= posted => (State::Differs, op.arguments()),
                 Ok(op) if camps.len() > 1 => (state(op), op.arguments()),
@@ -141,7 +154,7 @@ impl Column {
             };
             Some(Cell { state, text })
         };
-        parts.iter().map(cell).collect()
+        std::iter::zip(ranks, &parts).map(cell).collect()
     }
 }
 
@@ -161,7 +174,11 @@ impl Grid {
         let culprit = detail::culprit(job, finding);
         let mut ranks = Vec::from_iter(job.recorded().map(|(who, _)| who));
         ranks.sort_by_key(|&who| job[who].rank);
-        let cells = Vec::from_iter(columns.iter().map(|column| column.cells(job, &ranks)));
+        let cells = Vec::from_iter(
+            columns
+                .iter()
+                .map(|column| column.cells(job, &ranks, finding)),
+        );
 
         let mut alike = BTreeMap::<_, Vec<Who>>::new();
         for (at, &who) in ranks.iter().enumerate() {
@@ -190,14 +207,16 @@ impl Grid {
 /// The operations nearest to those that the finding cites, in order of time.
 fn columns(job: &Job, finding: &Finding) -> Vec<Column> {
     let mut near = Vec::<(usize, Column, Seconds)>::new();
-    for &(who, cited) in finding.cited.iter().filter_map(|cited| cited.ops.first()) {
+    let cited = finding.cited.iter().filter_map(|cited| cited.ops.first());
+    for (nth, &(who, cited)) in cited.enumerate() {
         let members = job[who].members.iter();
         let mut ops = Vec::from_iter(members.flat_map(|m| m.ops.iter().map(move |op| (m, op))));
         ops.sort_by(|(_, a), (_, b)| a.start.total_cmp(&b.start));
         let Some(centre) = ops.iter().position(|(_, op)| op.id == cited) else {
             continue;
         };
-        let around = centre.saturating_sub(AROUND.0)..ops.len().min(centre + AROUND.1 + 1);
+        let (before, after) = if nth == 0 { AROUND } else { (0, 0) };
+        let around = centre.saturating_sub(before)..ops.len().min(centre + after + 1);
         near.extend(around.filter_map(|at| {
             let (member, op) = ops[at];
             Some((at.abs_diff(centre), Column::of(member, op)?, op.start))

@@ -103,6 +103,7 @@ impl Scene {
         for (rank, &who) in comm.members.iter().enumerate() {
             if self.profiler {
                 self.ranks[who].emit(CommOpen {
+                    gpu: "GPU-1".into(),
                     comm: id,
                     rank: rank as i32,
                     ranks: comm.members.len() as u32,

@@ -94,7 +94,7 @@ impl Identity {
     pub(super) fn comm_name(&self, comm: u64, rank: i32) -> String {
         match self.comms.get(&(comm, rank)).map(|record| &record.event) {
             Some(Event::CommOpen(open)) if !open.name.as_str().is_empty() => open.name.to_string(),
-            _ => format!("comm {:06x}", comm & 0xff_ffff),
+            _ => format!("{comm:016x}"),
         }
     }
 }

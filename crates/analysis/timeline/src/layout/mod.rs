@@ -3,6 +3,7 @@
 mod identity;
 mod messages;
 mod operations;
+mod overview;
 mod rows;
 mod spans;
 
@@ -13,6 +14,8 @@ use fabtrace_sink::{Event, Record, Value};
 pub use identity::{is_identity, process_name};
 use messages::Messages;
 use operations::Operations;
+pub use overview::Finding;
+use overview::Overview;
 use rows::{Pen, Row};
 use spans::Spans;
 
@@ -33,6 +36,8 @@ pub struct Options {
     pub label: String,
     /// Whether to draw arrows. They need the records in order of time.
     pub arrows: bool,
+    /// The name of a row that sums it up, outside the process.
+    pub overview: Option<String>,
 }
 
 /// What a timeline has drawn.
@@ -61,6 +66,7 @@ pub struct Timeline<C> {
     messages: Messages,
     operations: Operations,
     spans: Spans,
+    overview: Option<Overview>,
     latest_ns: u64,
     tally: Tally,
 }
@@ -75,10 +81,14 @@ impl<C: Canvas> Timeline<C> {
             messages: Messages::new(options.arrows),
             operations: Operations::default(),
             spans: Spans::default(),
+            overview: None,
             latest_ns: 0,
             tally: Tally::default(),
         };
         this.describe();
+        let (canvas, first) = (&mut this.pen.canvas, options.first_track);
+        this.overview =
+            (options.overview).map(|name| Overview::new(canvas, first, &name, process.rank));
         this
     }
 
@@ -90,6 +100,9 @@ impl<C: Canvas> Timeline<C> {
         let (pen, event, time_ns) = (&mut self.pen, &record.event, record.time_ns);
         if !is_identity(event) {
             self.latest_ns = self.latest_ns.max(time_ns);
+            if let Some(overview) = &mut self.overview {
+                overview.see(time_ns);
+            }
         }
         match event {
             Event::Process(_)
@@ -168,6 +181,9 @@ impl<C: Canvas> Timeline<C> {
             Event::OpStart(start) => self.operations.start(time_ns, start),
             Event::OpComplete(end) => {
                 self.operations.end(pen, end);
+                if let Some(overview) = &mut self.overview {
+                    overview.operation(&mut pen.canvas, end);
+                }
                 self.tally.operations += 1;
                 self.ended(time_ns, end.outcome);
             }
@@ -196,10 +212,22 @@ impl<C: Canvas> Timeline<C> {
     /// Ends each open slice as unfinished, at `time_ns` or the latest record's time if that is later.
     pub fn close_open(&mut self, time_ns: u64) {
         let (pen, time_ns) = (&mut self.pen, self.latest_ns.max(time_ns));
+        if let Some((overview, (start_ns, op))) =
+            self.overview.as_mut().zip(self.operations.oldest())
+        {
+            overview.draw(&mut pen.canvas, op.func, op.seq, (start_ns, time_ns), false);
+        }
         let operations = self.operations.close_open(pen, time_ns);
         self.tally.operations += operations;
         let others = self.messages.close_open(pen, time_ns) + self.spans.close_open(pen, time_ns);
         self.count_unfinished(time_ns, operations + others);
+    }
+
+    /// Ends its overview at `end_ns`, and marks the findings that are about it.
+    pub fn finish_overview(&mut self, end_ns: u64, findings: &[Finding<'_>]) {
+        if let Some(overview) = &mut self.overview {
+            overview.finish(&mut self.pen.canvas, end_ns.max(self.latest_ns), findings);
+        }
     }
 
     /// Describes the tracks again, for a reader that missed the start.

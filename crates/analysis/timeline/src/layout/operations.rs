@@ -103,6 +103,12 @@ impl Operations {
         }
     }
 
+    /// The open one that started first, and when.
+    pub(super) fn oldest(&self) -> Option<(u64, OpStart)> {
+        let open = self.open.values().map(|op| (op.time_ns, op.start));
+        open.min_by_key(|&(time_ns, _)| time_ns)
+    }
+
     /// Returns how many were open.
     pub(super) fn close_open(&mut self, pen: &mut Pen<impl Canvas>, time_ns: u64) -> u64 {
         let open = std::mem::take(self).open;

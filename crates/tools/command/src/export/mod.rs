@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use fabtrace_export::{Collective, Job, Progress, Selection, Summary};
+use fabtrace_export::{Collective, Finding, Job, Progress, Selection, Summary};
 use fabtrace_settings::{Loaded, parse};
 use fabtrace_words::printable;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -17,6 +17,8 @@ use crate::output;
 
 /// More processes than this are summed up, not listed.
 const MAX_ROWS: usize = 32;
+/// How many findings are marked.
+const MAX_FINDINGS: usize = 5;
 
 /// Merge the traces and recorder files of a job into one timeline
 ///
@@ -92,8 +94,13 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         bar.set_length(total);
         bar.set_position(done);
     };
-    let job = Job::survey(&args.paths, &mut progress)?;
+    let mut job = Job::survey(&args.paths, &mut progress)?;
     job.check(&selection)?;
+    // Traces alone give no diagnosis, and then there is nothing to mark.
+    if let Ok(report) = fabtrace_diagnose::diagnose(&args.paths, &Default::default()) {
+        let findings = report.findings.iter().take(MAX_FINDINGS).map(to_mark);
+        job.explain(findings.collect(), report.comm_names);
+    }
     let name = args.output.display();
     let (mut out, mut report): (Box<dyn Write>, Box<dyn Write>) = if args.output == Path::new("-") {
         (Box::new(io::stdout()), Box::new(io::stderr()))
@@ -115,6 +122,15 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         writeln!(report, "Wrote {name}; open it at https://ui.perfetto.dev")?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn to_mark(finding: &fabtrace_diagnose::Finding) -> Finding {
+    Finding {
+        summary: finding.summary.clone(),
+        evidence: finding.evidence.join(" "),
+        culprit: finding.culprit.host.clone().zip(finding.culprit.pid),
+        is_stop: finding.kind.stops_the_job(),
+    }
 }
 
 fn describe(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {

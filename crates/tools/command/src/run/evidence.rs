@@ -1,18 +1,14 @@
 //! Keeps the recorder files of one launch, and says what they show.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use fabtrace_examine::{Launch, flight};
+use fabtrace_examine::Launch;
 use fabtrace_records::{EXTENSION, Recording, files_in};
 use fabtrace_settings::Settings;
 
-/// The setting that marks the ranks of a launch. Earlier jobs, and others that run now, may use the
-/// same folders.
-const RUN_ID: &str = "FABTRACE_RUN_ID";
 /// A job that outlives a signal by this long has ended for some other reason.
 const GRACE: Duration = Duration::from_secs(120);
 
@@ -35,25 +31,13 @@ pub(super) struct Evidence {
 impl Evidence {
     pub(super) fn new(settings: &Settings) -> Self {
         Self {
-            launch: Launch {
-                run_id: format!("{:016x}", fastrand::u64(..)),
-                run_dir: fabtrace_rundir::locate(settings),
-                dir: settings.dir.clone(),
-            },
+            launch: Launch::new(fabtrace_rundir::locate(settings), settings.dir.clone()),
             saved: None,
         }
     }
 
     pub(super) fn launch(&self) -> &Launch {
         &self.launch
-    }
-
-    /// What the ranks must be given. The folder is absolute, in case they move.
-    pub(super) fn variables(&self) -> Vec<(&'static str, OsString)> {
-        let Launch { run_id, dir, .. } = &self.launch;
-        let mut variables = flight::variables(dir, &fabtrace_dispatch::job_id(), run_id);
-        variables.extend([(RUN_ID, run_id.into()), ("FABTRACE_DIR", dir.into())]);
-        variables
     }
 
     /// The launch's recorder files in `dir`.

@@ -62,12 +62,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     command
         .args(arguments)
         .envs(environment(&find_library()?, halves)?)
-        .envs(evidence.variables())
+        .envs(evidence.launch().variables(&fabtrace_dispatch::job_id()))
         .envs(args.sinks.map(|sinks| ("FABTRACE_SINKS", sinks)));
 
     let mut child = match Child::spawn(&mut command) {
         Ok(child) => child,
         Err(error) => {
+            evidence.launch().tidy();
             let program = program.display();
             let _ = writeln!(io::stderr(), "fabtrace: cannot run {program}: {error}");
             // The statuses that a shell gives.
@@ -90,6 +91,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     lookout.end(!is_success, LOOKOUT_LIMIT);
+    evidence.launch().tidy();
     if !is_success {
         watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));

@@ -10,7 +10,11 @@ use crate::{Finding, Kind, Seconds, stats, words};
 const IDLE_AT_START: Seconds = 3.0;
 
 pub(in crate::checks) fn unexplained(job: &Job) -> Option<Finding> {
-    open_too_long(job).or_else(|| idle_too_long(job))
+    let has_not_begun = |(_, process): (Who, &Process)| {
+        process.quiet() >= IDLE_AT_START && process.members.iter().all(|m| m.ops.is_empty())
+    };
+    (open_too_long(job).or_else(|| idle_too_long(job)))
+        .or_else(|| job.recorded().all(has_not_begun).then(|| outsider(job))?)
 }
 
 /// The one rank that is outside PyTorch while all the others are in `torch.distributed`. That shows
