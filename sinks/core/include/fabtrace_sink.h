@@ -458,6 +458,7 @@ struct fabtrace_comm_open {
     uint64_t ranks; /* How many ranks it has. */
     uint64_t nodes; /* How many hosts it spans. */
     char name[64]; /* The name that the application gave it. */
+    char gpu[48]; /* The UUID of this rank's GPU; empty if not known. */
 };
 
 /* This process left a communicator. */

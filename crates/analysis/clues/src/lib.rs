@@ -25,6 +25,8 @@ pub struct Clues {
     pub process: u64,
     /// Where it was when it was last seen to stand still.
     pub stack: Option<Seen<Stack>>,
+    /// Whether the reading before that one, a moment earlier, gave the same stack.
+    pub is_steady: bool,
     /// Where it spent a few seconds in which it worked.
     pub samples: Option<Seen<Vec<Sample>>>,
     /// Why its stack could not be read.
@@ -51,7 +53,10 @@ pub struct Seen<T> {
 impl Clues {
     /// Adds other clues of the same process. Of two sights of one thing, the later stays.
     pub fn merge(&mut self, other: Self) {
-        merge(&mut self.stack, other.stack, |_, _| ());
+        let taken = |clues: &Self| clues.stack.as_ref().map(|stack| stack.wall_ns);
+        if taken(&other) > taken(self) {
+            (self.stack, self.is_steady) = (other.stack, other.is_steady);
+        }
         merge(&mut self.samples, other.samples, |_, _| ());
         merge(&mut self.gpus, other.gpus, |later, earlier| {
             for gpu in later {

@@ -14,6 +14,8 @@ type Truth = Option<(Kind, Option<i32>, &'static str)>;
 #[rustfmt::skip]
 const SAMPLES: &[(&str, Truth)] = &[
     ("fabtrace-ddp-slow-receiver", Some((SlowRail, Some(2), "(eth0) is slow from rank 1"))),
+    ("fabtrace-pipeline-unplugged", Some((StuckRail, None, "to rank 2"))),
+    ("fabtrace-two-groups-order", Some((Deadlock, Some(3), "\"mesh_tp\" (ranks 2 and 3)"))),
     ("first-release-ddp-datatype", Some((Mismatch, Some(2), "ncclInt32"))),
     ("first-release-ddp-size", Some((Mismatch, Some(2), "2048 ×"))),
     ("first-release-fsdp-sigkill", Some((Died, Some(2), "died"))),
@@ -29,13 +31,15 @@ const SAMPLES: &[(&str, Truth)] = &[
     ("one-host-pipeline-healthy", None),
     ("one-host-two-groups-order", Some((Deadlock, Some(2), "the communicator of ranks 2 and 3"))),
     ("socket-ddp-before-first-collective", Some((NeverPosted, Some(2), "AllGather #0"))),
+    ("socket-ddp-shape", Some((Mismatch, Some(0), "2048 ×"))),
     ("socket-ddp-slow-nic", Some((SlowRail, Some(2), "to rank 3"))),
-    ("socket-ddp-unplugged", Some((StuckRail, Some(2), "from rank 1"))),
+    ("socket-ddp-unplugged", Some((StuckRail, None, "from rank 1"))),
     ("socket-graph-loader", Some((NeverPosted, Some(2), "#23 (in a CUDA graph)"))),
     ("socket-pipeline-loaded-cores", None),
     ("socket-pipeline-skipped-step", Some((Deadlock, Some(2), "usually calls Recv"))),
+    ("socket-pipeline-slow-cpu", Some((Straggler, Some(2), "up to"))),
     ("socket-pipeline-stuck-gpu", Some((GpuStuck, Some(1), "Recv #35"))),
-    ("socket-pipeline-unplugged", Some((StuckRail, Some(0), "from rank 2"))),
+    ("socket-pipeline-unplugged", Some((StuckRail, None, "from rank 2"))),
     ("socket-two-groups-healthy", None),
     ("socket-two-groups-sigkill", Some((Died, Some(2), "died"))),
 ];

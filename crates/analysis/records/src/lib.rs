@@ -28,7 +28,7 @@ pub use ending::{Ending, is_written_by, watch_for_end};
 use file::MAX_FILE_BYTES;
 pub use file::{Depth, LoadError, files_in};
 pub use host::{Copied, Dump, snapshot, survey};
-pub use pace::{Pace, Pacer, REST_CLASSES};
+pub use pace::{Pace, Pacer, REST_CLASSES, SEEN_CLASS};
 pub use recording::*;
 pub use records::Records;
 pub use write::{LiveFile, Store, Writer};

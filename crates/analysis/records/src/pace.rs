@@ -7,10 +7,12 @@
 /// Rests are sorted by length into this many classes. The first is for those under a millisecond,
 /// and each further one is for rests twice as long.
 pub const REST_CLASSES: usize = 16;
+/// Rests from this class up, of 8 ms or more, are seen even before a receive whose beginning is not.
+pub const SEEN_CLASS: usize = 4;
 /// The first operations wait for other ranks to start, which says nothing of the job's habits.
 const WARM_UP: u64 = 16;
 /// Data can lie this long untaken only because processes take turns on a GPU.
-const TURN_NS: u64 = 8_000_000;
+const TURN_NS: u64 = 1_000_000 << (SEEN_CLASS - 1);
 
 /// Sums from a process's first operation up to one moment.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

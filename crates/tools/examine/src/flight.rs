@@ -48,20 +48,32 @@ pub(crate) struct Asked {
     before: Option<SystemTime>,
 }
 
-/// The variables that switch the dumps on, less those that the user has set. `job` may be empty.
-pub(crate) fn variables(launch: &Launch, job: &str) -> Vec<(&'static str, OsString)> {
+/// What the names of a launch's dumps in `dir` begin with. PyTorch's own tools want the same on all
+/// hosts, but no launch must replace the dumps of another. `job` may be empty.
+pub(crate) fn prefix(dir: &Path, job: &str, run_id: &str) -> String {
+    let job: String = job.chars().filter(char::is_ascii_alphanumeric).collect();
+    let prefix = format!("nccl_trace_{job}_rank_");
+    let is_taken = fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .any(|entry| {
+            entry.file_name().to_string_lossy().starts_with(&prefix)
+                && written(&entry.path()).is_some()
+        });
+    match is_taken || ["", "none"].contains(&job.as_str()) {
+        true => format!("nccl_trace_{run_id}_rank_"),
+        false => prefix,
+    }
+}
+
+/// The variables that switch the dumps on, less those that the user has set.
+pub(crate) fn variables(launch: &Launch) -> Vec<(&'static str, OsString)> {
     let chosen = |names: &[&str]| names.iter().find_map(env::var_os);
     let is_off = |names| chosen(names).is_some_and(|value| value == "0");
     if is_off(SIZE) || is_off(ON_TIMEOUT) {
         return Vec::new();
     }
-    // PyTorch's own tools want one name on all hosts, and no job must replace another's dumps.
-    let job: String = job.chars().filter(char::is_ascii_alphanumeric).collect();
-    let job = match job.as_str() {
-        "" | "none" => &launch.run_id,
-        _ => &job,
-    };
-    let prefix = launch.dir.join(format!("nccl_trace_{job}_rank_"));
     remove_pipes("", ABANDONED_AFTER);
     let pipe = format!("{PIPES}/{PIPE_NAME}{}-", launch.run_id);
     let can_pipe = rustix::fs::mknodat(CWD, &pipe, FileType::Fifo, Mode::RUSR, 0).is_ok()
@@ -70,7 +82,7 @@ pub(crate) fn variables(launch: &Launch, job: &str) -> Vec<(&'static str, OsStri
     let can_dump = chosen(PREFIX).is_none() && fs::create_dir_all(&launch.dir).is_ok();
     let ours = [
         Some((SIZE, "2000".into())),
-        can_dump.then(|| (PREFIX, prefix.into())),
+        can_dump.then(|| (PREFIX, launch.dir.join(&launch.dump_prefix).into())),
         can_pipe.then(|| (PIPE, pipe.into())),
     ];
     (ours.into_iter().flatten())
@@ -181,7 +193,8 @@ pub(crate) fn copy(dump: &Path, dir: &Path, mode: u32) -> io::Result<()> {
         return Ok(());
     };
     let copy = dir.join(name);
-    if fs::canonicalize(&copy).ok() == Some(fs::canonicalize(dump)?) {
+    let identity = |path: &Path| fs::metadata(path).map(|file| (file.dev(), file.ino()));
+    if identity(&copy).ok() == Some(identity(dump)?) {
         return Ok(());
     }
     let mut options = File::options();

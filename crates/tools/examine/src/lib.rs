@@ -31,6 +31,8 @@ use subject::Subject;
 
 /// For how long ranks that work are sampled, and the mean time between two samples.
 const SAMPLING: (Duration, Duration) = (Duration::from_secs(2), Duration::from_millis(10));
+/// A stack that stays the same for this long is not just passing.
+const STEADY: Duration = Duration::from_millis(300);
 /// A driver or a file server that is stuck holds us up for no longer.
 const LIMIT: Duration = Duration::from_secs(20);
 
@@ -68,9 +70,11 @@ fn look(subjects: &mut [Subject]) {
         subject.read_nics();
         subject.take_stack();
     }
-    if is_stalled {
+    if is_stalled && subjects.iter().any(Subject::has_python) {
         let asked = Vec::from_iter(subjects.iter_mut().filter_map(Subject::ask_for_flight_dump));
-        return flight::wait_for(&asked);
+        flight::wait_for(&asked);
+        thread::sleep(STEADY);
+        return subjects.iter_mut().for_each(Subject::take_stack);
     }
     let (end, mean) = (Instant::now() + SAMPLING.0, SAMPLING.1);
     while Instant::now() < end && subjects.iter().any(Subject::has_python) {

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use fabtrace_records::Recording;
+use fabtrace_clues::Clues;
+use fabtrace_records::{CLUES_EXTENSION, Recording};
 
 use crate::contain::Contained;
 use crate::flight;
@@ -26,30 +27,43 @@ pub struct Launch {
     pub run_dir: PathBuf,
     /// Where their dumps go.
     pub dir: PathBuf,
+    pub(crate) dump_prefix: String,
     /// Whether that folder was there before the launch.
     had_dir: bool,
 }
 
 impl Launch {
-    /// One that is about to start.
-    pub fn new(run_dir: PathBuf, dir: PathBuf) -> Self {
+    /// One that is about to start. `job` is the launcher's id, or empty.
+    pub fn new(run_dir: PathBuf, dir: PathBuf, job: &str) -> Self {
+        let run_id = format!("{:016x}", fastrand::u64(..));
         Self {
-            run_id: format!("{:016x}", fastrand::u64(..)),
+            dump_prefix: flight::prefix(&dir, job, &run_id),
+            run_id,
             had_dir: dir.exists(),
             run_dir,
             dir,
         }
     }
 
-    /// Gets ready for its ranks, and returns what they must be given. `job` is the launcher's id.
-    pub fn variables(&self, job: &str) -> Vec<(&'static str, OsString)> {
-        let mut variables = flight::variables(self, job);
+    /// Gets ready for its ranks, and returns what they must be given.
+    pub fn variables(&self) -> Vec<(&'static str, OsString)> {
+        let mut variables = flight::variables(self);
         // The folder is absolute, in case the ranks move.
         variables.extend([
             (RUN_ID, (&self.run_id).into()),
             ("FABTRACE_DIR", (&self.dir).into()),
         ]);
         variables
+    }
+
+    /// The clues that were saved with this recorder file, and the Flight Recorder dump that they name.
+    pub fn files_beside(record: &Path) -> Vec<PathBuf> {
+        let path = record.with_extension(CLUES_EXTENSION);
+        let Ok(clues) = Clues::load(&path) else {
+            return Vec::new();
+        };
+        let dump = clues.flight_dump.filter(|dump| dump.exists());
+        [path].into_iter().chain(dump).collect()
     }
 
     /// Removes the folder that was made for it, if that has stayed empty.

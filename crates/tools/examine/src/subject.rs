@@ -111,6 +111,8 @@ impl Subject {
             }) = python.read()
         {
             python.follow_loader(&mut stack);
+            self.clues.is_steady =
+                (self.clues.stack.as_ref()).is_some_and(|last| last.value == stack);
             (self.clues.stack, self.is_locked) = (Some(seen(stack)), is_locked);
         }
     }

@@ -26,6 +26,8 @@ const ROUND: Duration = Duration::from_secs(30);
 const DUMP_AFTER: Duration = Duration::from_millis(700);
 /// but short stalls get only this many, and one more for each such time that passes.
 const DUMPS: (f64, Duration) = (4.0, Duration::from_secs(300));
+/// Ranks that work on for this long after a signal or a failure have got over it.
+const GIVING_UP: Duration = Duration::from_secs(30);
 /// A launcher may start ranks again and again. This many are remembered.
 const MAX_RANKS: usize = 256;
 
@@ -45,25 +47,17 @@ pub(crate) struct Watch {
 /// What has been done about one stall.
 #[derive(Debug)]
 struct Stall {
+    /// When it was first seen, and last.
     noticed: Instant,
+    seen: Instant,
+    /// How many ranks had failed or ended before it.
+    troubles: usize,
     stacks: Option<Instant>,
     dumps: Option<Vec<Asked>>,
     /// Its files in `FABTRACE_DIR`.
     saved: Option<Vec<PathBuf>>,
     /// After a signal, the ranks' stacks show only its doing.
     is_signalled: bool,
-}
-
-impl Default for Stall {
-    fn default() -> Self {
-        Self {
-            noticed: Instant::now(),
-            stacks: None,
-            dumps: None,
-            saved: None,
-            is_signalled: false,
-        }
-    }
 }
 
 impl Watch {
@@ -86,7 +80,9 @@ impl Watch {
         let stalls = self.ranks.iter().filter_map(Subject::stall);
         match stalls.map(|stall| stall.is_long).max() {
             Some(is_long) => has_news |= self.attend_stall(is_long),
-            None if self.is_whole() => self.forget_stall(),
+            None if (self.stall.as_ref()).is_some_and(|it| self.has_recovered(it)) => {
+                self.forget_stall()
+            }
             None => {}
         }
         if has_news || self.round.elapsed() >= ROUND {
@@ -97,9 +93,11 @@ impl Watch {
     /// Takes what a signal is about to destroy, and then calls `pass_signal_on`.
     pub(crate) fn look_now(&mut self, pass_signal_on: impl FnOnce()) {
         self.refresh();
-        let mut stall = self.stall.take().unwrap_or_default();
-        if !stall.is_signalled && (self.is_whole() || stall.stacks.is_none()) {
+        let mut stall = self.take_stall();
+        // The ranks may have had the signal already, so the stacks of a stall are the better ones.
+        if stall.stacks.is_none() {
             self.take_stacks();
+            stall.stacks = Some(Instant::now());
         }
         if self.ranks.iter().any(|rank| rank.stall().is_some()) && !stall.is_signalled {
             flight::wait_for(stall.dumps.get_or_insert_with(|| self.ask_for_dumps()));
@@ -114,7 +112,8 @@ impl Watch {
         flight::remove_pipes(&self.launch.run_id, Duration::ZERO);
         self.refresh();
         for dump in self.ranks.iter().flat_map(|rank| &rank.clues.flight_dump) {
-            match has_failed || dump.parent() != Some(&self.launch.dir) {
+            let name = dump.file_name().unwrap_or_default().to_string_lossy();
+            match has_failed || !name.starts_with(&self.launch.dump_prefix) {
                 true => flight::remove_if_empty(dump),
                 false => remove([dump]),
             }
@@ -173,23 +172,39 @@ impl Watch {
         is_any
     }
 
-    /// Whether no rank has failed or ended, other than those that newer ones have replaced.
-    fn is_whole(&self) -> bool {
-        let starts = self.ranks.iter().map(|r| r.recording.moment.started_ns);
-        let newest = starts.max().unwrap_or_default();
-        self.ranks.iter().all(|rank| match rank.is_alive() {
-            true => !rank.recording.has_failed(),
-            false => rank.recording.moment.heartbeat_ns < newest,
+    /// How many ranks have failed or ended.
+    fn troubles(&self) -> usize {
+        let is_troubled = |rank: &&Subject| !rank.is_alive() || rank.recording.has_failed();
+        self.ranks.iter().filter(is_troubled).count()
+    }
+
+    /// The stall that is going on, or else a new one.
+    fn take_stall(&mut self) -> Stall {
+        self.stall.take().unwrap_or_else(|| Stall {
+            noticed: Instant::now(),
+            seen: Instant::now(),
+            troubles: self.troubles(),
+            stacks: None,
+            dumps: None,
+            saved: None,
+            is_signalled: false,
         })
+    }
+
+    /// Whether the job works again. Ranks that give up after a signal or a failure also seem to.
+    fn has_recovered(&self, stall: &Stall) -> bool {
+        let is_whole = self.troubles() == stall.troubles && !stall.is_signalled;
+        self.ranks.iter().any(Subject::is_alive) && (is_whole || stall.seen.elapsed() >= GIVING_UP)
     }
 
     /// Returns whether it took stacks.
     fn attend_stall(&mut self, is_long: bool) -> bool {
-        let mut stall = self.stall.take().unwrap_or_default();
+        let mut stall = self.take_stall();
+        stall.seen = Instant::now();
         let age = stall.noticed.elapsed();
         // Once ranks fail, the others' stacks show how they give up.
         let pause = (age / 4).clamp(RETAKE.0, RETAKE.1);
-        let is_due = |taken: Instant| taken.elapsed() >= pause && self.is_whole();
+        let is_due = |taken: Instant| taken.elapsed() >= pause && self.troubles() == stall.troubles;
         let is_due = !stall.is_signalled && stall.stacks.is_none_or(is_due);
         if is_due {
             self.take_stacks();

@@ -6,7 +6,7 @@ use fabtrace_clues::{Gpu, Nic};
 
 use crate::job::{Job, Who};
 use crate::summary::Process;
-use crate::{Finding, Kind, stats, words};
+use crate::{Culprit, Finding, Kind, stats, words};
 
 const SIGKILL: i32 = 9;
 /// A busy GPU is often held a little below its highest clock.
@@ -27,14 +27,23 @@ pub(super) fn add(job: &Job, who: Who, finding: &mut Finding) {
         Kind::Froze | Kind::NeverPosted | Kind::GpuStuck | Kind::Straggler => {
             add_gpus(process, finding);
         }
-        Kind::SlowRail | Kind::StuckRail | Kind::Failed => {
-            let far_end = finding.culprit.far_end.as_ref();
-            let far_end = far_end.and_then(|end| job.find(end.host.as_deref()?, end.pid?));
-            for who in [who].into_iter().chain(far_end) {
-                add_nics(job, who, finding);
-            }
-        }
         _ => {}
+    }
+}
+
+/// Quotes the NICs at each end that may be at fault.
+pub(super) fn add_path(job: &Job, finding: &mut Finding) {
+    if !matches!(
+        finding.kind,
+        Kind::SlowRail | Kind::StuckRail | Kind::Failed
+    ) {
+        return;
+    }
+    let Culprit { far_end, ends, .. } = &finding.culprit;
+    let ends = far_end.iter().chain(ends.iter().flatten());
+    let ends = ends.filter_map(|end| job.find(end.host.as_deref()?, end.pid?));
+    for who in Vec::from_iter(super::culprit(job, finding).into_iter().chain(ends)) {
+        add_nics(job, who, finding);
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{Finding, Kind};
 /// Adds what the clues and PyTorch say of it.
 pub(crate) fn add(job: &Job, finding: &mut Finding) {
     calls::add(job, finding);
+    hardware::add_path(job, finding);
     let Some(who) = culprit(job, finding) else {
         return;
     };

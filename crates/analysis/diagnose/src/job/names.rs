@@ -112,12 +112,11 @@ impl Job {
         }
     }
 
-    /// The far end of a path, where nothing tells which end is at fault.
-    pub(crate) fn far_end(&self, who: Who) -> Option<FarEnd> {
+    pub(crate) fn end_of_path(&self, who: Who) -> FarEnd {
         let Culprit {
             host, pid, rank, ..
         } = self.blame(&[who]);
-        Some(FarEnd { host, pid, rank })
+        FarEnd { host, pid, rank }
     }
 
     /// `rail 1 (eth1)`.

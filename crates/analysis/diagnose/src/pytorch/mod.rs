@@ -74,7 +74,13 @@ impl Dumps {
         let mut is_any = false;
         for who in wanted {
             let files = job[who].rank.and_then(|rank| self.0.get(&rank));
-            for (path, origin) in files.into_iter().flatten() {
+            // Several jobs may share a folder.
+            let own = job[who].clues.flight_dump.clone();
+            let own = own.as_deref().and_then(Path::file_stem);
+            let files = files.into_iter().flatten().filter(|(path, origin)| {
+                *origin == Origin::Named || own.is_none_or(|own| path.file_stem() == Some(own))
+            });
+            for (path, origin) in files {
                 let is_worth_a_note =
                     *origin == Origin::Named || path.to_string_lossy().contains("trace_");
                 let why = match dump::read(path).map(|entries| adopt(job, who, &entries)) {
@@ -83,7 +89,7 @@ impl Dumps {
                         continue;
                     }
                     Ok(false) if *origin == Origin::Named => {
-                        "none of its calls is among that rank's latest operations".to_owned()
+                        "its calls are not that rank's latest operations".to_owned()
                     }
                     Err(error) if is_worth_a_note => error.to_string(),
                     _ => continue,

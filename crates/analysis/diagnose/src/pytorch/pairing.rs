@@ -19,6 +19,9 @@ const SLACK: (Seconds, f64) = (0.005, 200e-6);
 /// A job that has moved on since its dump has operations that are this much later than any call.
 const MOVED_ON: Seconds = 0.5;
 
+/// A dump is that of a process if it has the calls of most of this many of its last operations.
+const COMPARED: usize = 16;
+
 /// A function, and the bytes of one rank's share.
 type Class = (Func, u64);
 
@@ -61,7 +64,16 @@ pub(super) fn pair<'a>(process: &'a Process, entries: &'a [Entry]) -> Vec<Pair<'
         let entry = own.or_else(nearest)?;
         Some(Pair { comm, op, entry })
     });
-    pairs.collect()
+    let pairs = Vec::from_iter(pairs);
+    // Another job's dump has a fitting call now and then.
+    let latest = &ops[ops.len().saturating_sub(COMPARED)..];
+    let paired = pairs
+        .iter()
+        .take_while(|pair| pair.op.start >= latest[0].1.start);
+    match paired.count() * 2 > latest.len() {
+        true => pairs,
+        false => Vec::new(),
+    }
 }
 
 /// Whether NCCL makes many sends and receives of it.

@@ -42,12 +42,14 @@ pub struct Culprit {
     pub gpu: Option<String>,
     /// Where the user's code stands, or for a straggler where it loses its time. Innermost first.
     pub stack: Option<Vec<Frame>>,
-    /// Where one path is slow or stuck and either end may be at fault, the other fields name the
-    /// likelier end, or else the sending one, and this names the other.
+    /// Where one path is slow and either end may be at fault, the other fields name the sending
+    /// end, and this names the other.
     pub far_end: Option<FarEnd>,
+    /// Where one path is stuck and nothing shows at which end: its sender and its receiver.
+    pub ends: Option<[FarEnd; 2]>,
 }
 
-/// The other end of a path.
+/// An end of a path.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct FarEnd {
     /// The host.

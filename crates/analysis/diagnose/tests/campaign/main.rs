@@ -146,19 +146,17 @@ fn a_slow_link() {
     );
 }
 
-/// One stuck path looks the same whichever end has failed, so the finding names both.
+/// One stuck path may look the same whichever end has failed. The finding then gives both, and blames
+/// neither.
 #[test]
 fn a_stuck_link() {
     for job in jobs(&Shape::ALL, Fault::StuckLink) {
         let report = job.diagnose();
         let found = &report.findings[0];
-        let far = found.culprit.far_end.as_ref().map(|far| far.rank);
-        let ends = [Some(found.culprit.rank), far].map(Option::flatten);
+        let ends = found.culprit.ends.iter().flatten().map(|end| end.rank);
+        let named = Vec::from_iter(ends.chain([found.culprit.rank]).flatten());
         assert_eq!(found.kind, Kind::StuckRail, "{job:?}\n{report}");
-        assert!(
-            ends.contains(&Some(job.culprit as i32)),
-            "{job:?}\n{report}"
-        );
+        assert!(named.contains(&(job.culprit as i32)), "{job:?}\n{report}");
     }
 }
 

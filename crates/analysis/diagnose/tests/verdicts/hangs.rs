@@ -118,7 +118,7 @@ fn waits_are_followed_across_communicators_and_nvlink() {
     scene.post_without(&world, &[4, 5, 6, 7]);
     let report = killed(scene);
     assert_finds(&report, Kind::NeverPosted, Some(6));
-    assert_says(&report, "on communicator \"tensor\" (4 ranks)");
+    assert_says(&report, "on communicator \"tensor\" (ranks 4-7)");
     assert_says(&report, "Ranks 0-3 waited in turn");
 }
 
@@ -170,8 +170,10 @@ fn a_segment_that_never_lands_names_its_rail() {
     scene.delays.insert((1, 2, 1), NEVER);
     scene.post_without(&world, &[]);
     let report = killed(scene);
-    assert_finds(&report, Kind::StuckRail, Some(1));
-    assert_eq!(report.findings[0].culprit.rail, Some(1));
+    assert_finds(&report, Kind::StuckRail, None);
+    let culprit = &report.findings[0].culprit;
+    let ends = culprit.ends.clone().unwrap().map(|end| end.rank);
+    assert_eq!((culprit.rail, ends), (Some(1), [Some(1), Some(2)]));
 }
 
 #[test]

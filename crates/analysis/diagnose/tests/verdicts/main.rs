@@ -3,6 +3,7 @@
 mod failures;
 mod files;
 mod hangs;
+mod hosts;
 mod scene;
 mod slowness;
 

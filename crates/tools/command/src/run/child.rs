@@ -3,7 +3,7 @@
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitStatus};
 
 use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int};
 use rustix::process::{
@@ -92,9 +92,9 @@ impl Child {
 }
 
 /// Ends this process as the command ended: with its exit code, or by its signal.
-pub(super) fn exit_like(status: ExitStatus) -> ExitCode {
+pub(super) fn exit_like(status: ExitStatus) -> ! {
     let Some(signal) = status.signal() else {
-        return ExitCode::from(status.code().unwrap_or(1) as u8);
+        exit(status.code().unwrap_or(1));
     };
     // Our core file could replace the job's.
     let none = Rlimit {
@@ -107,7 +107,13 @@ pub(super) fn exit_like(status: ExitStatus) -> ExitCode {
     // SAFETY: no memory is involved.
     unsafe { libc::raise(signal) };
     // The first process of a container survives that, and says it as a shell would.
-    ExitCode::from(128 + signal as u8)
+    exit(128 + signal)
+}
+
+/// Runs no exit handler, since a thread that crashed in a library may hold a lock that one needs.
+fn exit(code: c_int) -> ! {
+    // SAFETY: no memory is involved, and we have no buffered output.
+    unsafe { libc::_exit(code) }
 }
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {

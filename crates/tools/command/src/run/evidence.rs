@@ -1,10 +1,11 @@
 //! Keeps the recorder files of one launch, and says what they show.
 
 use std::io::{self, Write};
+use std::panic;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use fabtrace_examine::Launch;
 use fabtrace_records::{EXTENSION, Recording, files_in};
 use fabtrace_settings::Settings;
@@ -31,7 +32,11 @@ pub(super) struct Evidence {
 impl Evidence {
     pub(super) fn new(settings: &Settings) -> Self {
         Self {
-            launch: Launch::new(fabtrace_rundir::locate(settings), settings.dir.clone()),
+            launch: Launch::new(
+                fabtrace_rundir::locate(settings),
+                settings.dir.clone(),
+                &fabtrace_dispatch::job_id(),
+            ),
             saved: None,
         }
     }
@@ -105,7 +110,12 @@ impl Evidence {
             return Ok(writeln!(out, "fabtrace: the job left no records: {why}")?);
         }
 
-        let report = fabtrace_diagnose::diagnose(&files, &Default::default())?;
+        files.extend(Vec::from_iter(
+            files.iter().flat_map(|it| Launch::files_beside(it)),
+        ));
+        let diagnose = || fabtrace_diagnose::diagnose(&files, &Default::default());
+        let report =
+            panic::catch_unwind(diagnose).map_err(|_| anyhow!("the diagnosis failed"))??;
         writeln!(out, "\nfabtrace: this host's records show:\n\n{report}")?;
         if saved.is_ok() {
             let dir = self.launch.dir.display();

@@ -62,7 +62,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     command
         .args(arguments)
         .envs(environment(&find_library()?, halves)?)
-        .envs(evidence.launch().variables(&fabtrace_dispatch::job_id()))
+        .envs(evidence.launch().variables())
         .envs(args.sinks.map(|sinks| ("FABTRACE_SINKS", sinks)));
 
     let mut child = match Child::spawn(&mut command) {
@@ -96,5 +96,5 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));
     }
-    Ok(child::exit_like(child.reap()?))
+    child::exit_like(child.reap()?)
 }

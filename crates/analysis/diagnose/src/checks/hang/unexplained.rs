@@ -17,14 +17,20 @@ pub(in crate::checks) fn unexplained(job: &Job) -> Option<Finding> {
         .or_else(|| job.recorded().all(has_not_begun).then(|| outsider(job))?)
 }
 
-/// The one rank that is outside PyTorch while all the others are in `torch.distributed`. That shows
+/// The one rank that is outside PyTorch while all the others stand in `torch.distributed`. That shows
 /// waits that NCCL does not report, such as for a new communicator.
 pub(in crate::checks) fn outsider(job: &Job) -> Option<Finding> {
+    const WAITS: [&str; 2] = [
+        "torch/distributed/distributed_c10d.py",
+        "torch/distributed/rendezvous.py",
+    ];
+    let is_steady = job.processes.iter().all(|process| process.clues.is_steady);
     let all = 0..job.processes.len();
     let innermost: Option<Vec<_>> = all.map(|who| job.stack(who)?.0.first()).collect();
-    let innermost = innermost.filter(|frames| frames.len() > 2)?;
+    let innermost = innermost.filter(|frames| is_steady && frames.len() > 2)?;
     let outside = (0..).zip(&innermost);
-    let (who, frame) = stats::sole(outside.filter(|(_, it)| !it.is_in("torch/distributed/")))?;
+    let (who, frame) =
+        stats::sole(outside.filter(|(_, it)| !WAITS.iter().any(|file| it.is_in(file))))?;
     let line = job.stack(who)?.user_frames().next()?;
     (!frame.is_in("torch/") && !job[who].has_open_work()).then(|| {
         let name = job.name(who);

@@ -4,7 +4,7 @@ use super::waits::{Awaited, Hang, Wait};
 use crate::checks::links::PATH_ADVICE;
 use crate::job::{Job, Who};
 use crate::summary::{End, Open};
-use crate::{Finding, Kind, stats, words};
+use crate::{Finding, Kind, Seconds, stats, words};
 
 /// A path on which nothing moves.
 #[derive(Debug)]
@@ -13,6 +13,8 @@ struct Stuck {
     to: Who,
     /// The sender's device and rail.
     rail: Option<(u32, u8)>,
+    /// When the data that has not arrived was ready.
+    since: Seconds,
     though: String,
 }
 
@@ -72,12 +74,15 @@ impl<'a> Hang<'a> {
             _ => {
                 let (from, to) = (job.name(first.from), job.name(first.to));
                 let (on, though) = (on(first.from).unwrap_or_default(), &first.though);
-                let mut culprit = crate::Culprit::default();
-                if is_one_pair {
-                    let [near, far] = self.likelier_end(first.from, first.to);
-                    culprit = blame(near);
-                    culprit.far_end = job.far_end(far);
-                }
+                let rail = rail.filter(|_| is_one_pair).map(|(_, rail)| rail);
+                let culprit = match self.faulty_end(first).filter(|_| is_one_pair) {
+                    Some(who) => blame(who),
+                    None => crate::Culprit {
+                        rail,
+                        ends: is_one_pair.then(|| ends.map(|who| job.end_of_path(who))),
+                        ..Default::default()
+                    },
+                };
                 (
                     culprit,
                     format!("Nothing arrives{on} from {from} to {to}, though {though}."),
@@ -92,30 +97,50 @@ impl<'a> Hang<'a> {
                 "Stuck while both ends ran: {}.",
                 words::list(pairs)
             ));
-        Some(match is_one_pair {
-            true => finding.because("The fault may be at either end, or between them."),
-            false => finding,
+        Some(match (is_one_pair, finding.culprit.pid) {
+            (true, None) => finding.because("The fault may be at either end, or between them."),
+            (true, Some(_)) => {
+                let name = self.faulty_end(first).map(|who| job.name(who))?;
+                finding.because(format!(
+                    "Other traffic or its link shows that the end at fault is {name}."
+                ))
+            }
+            (false, _) => finding,
         })
     }
 
-    /// The two ends of a stuck path. The sender comes first, unless it has exchanged data with some
-    /// other rank since the receiver last did: a NIC or a cable mostly fails in both directions.
-    fn likelier_end(&self, from: Who, to: Who) -> [Who; 2] {
-        let job = self.job;
-        let last_exchange = |who: Who| {
-            let routes = job.numbered_comms().flat_map(|comm| job.routes(comm));
-            let arrived = routes.filter(|route| {
-                [route.from.who, route.to.who].contains(&who)
-                    && route.sender.ready > 0
-                    && route.receiver.done == route.sender.ready
-            });
-            stats::max(arrived.map(|route| route.sender.ready_at))
+    /// The end of a stuck path that is at fault, if only its link has gone down, or if only the other
+    /// has since done with a third rank what it cannot do here.
+    fn faulty_end(&self, stuck: &Stuck) -> Option<Who> {
+        let (job, ends) = (self.job, [stuck.from, stuck.to]);
+        let has_gone_down = |&who: &Who| {
+            let mut nics = job[who].clues.nics.iter().flat_map(|nics| &nics.value);
+            nics.any(|nic| !nic.up && nic.at_start.as_ref().is_some_and(|start| start.up))
         };
-        let is_flow = |wait: &Wait<'_>| matches!(wait.on, Awaited::Flow(_));
-        match self.waits.iter().any(is_flow) && last_exchange(from) > last_exchange(to) {
-            true => [to, from],
-            false => [from, to],
-        }
+        let routes = job.numbered_comms().flat_map(|comm| job.routes(comm));
+        let flows = routes.filter(|it| it.sender.ready > 0 && it.receiver.done == it.sender.ready);
+        let flows = flows.filter(|it| job[it.to.who].ends.is_empty());
+        let flows = flows.map(|it| ([it.from.who, it.to.who], it.sender.ready_at));
+        let messages = job.links().filter_map(|link| {
+            let arrived = link.sender.transits(link.receiver);
+            Some((
+                [link.from, link.to],
+                stats::max(arrived.map(|(sent, _)| sent.time))?,
+            ))
+        });
+        let later = Vec::from_iter(
+            flows
+                .chain(messages)
+                .filter(|&(_, sent)| sent > stuck.since),
+        );
+        // A NIC may have failed in one direction only.
+        let works = |side: &usize| {
+            later
+                .iter()
+                .any(|(pair, _)| pair[*side] == ends[*side] && *pair != ends)
+        };
+        stats::sole(ends.into_iter().filter(has_gone_down))
+            .or_else(|| Some(ends[1 - stats::sole((0..2).filter(works))?]))
     }
 }
 
@@ -151,7 +176,21 @@ fn path(job: &Job, wait: &Wait<'_>) -> Option<Stuck> {
         }
         _ => return None,
     };
+    let since = match wait.on {
+        Awaited::Flow(route) => route.sender.ready_at,
+        Awaited::Wire(end, open) => {
+            let theirs = job.other_end(end).and_then(|other| other.unfinished);
+            let own = [end].into_iter().chain(job.other_end(end));
+            let left = own
+                .flat_map(|end| &end.samples)
+                .filter(|it| it.msg == open.msg);
+            let posted = theirs.into_iter().chain([open]).map(|it| it.started);
+            stats::max(left.map(|sample| sample.time).chain(posted))?
+        }
+        _ => wait.since,
+    };
     Some(Stuck {
+        since,
         from,
         to,
         rail,

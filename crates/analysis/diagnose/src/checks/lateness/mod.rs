@@ -90,9 +90,8 @@ fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
         let is_bad_luck = total < STARVED_TOTAL * starved && typical < STARVED_REST * starved;
         cost >= MIN_COST + STARVED_COST * starved && total >= MIN_TOTAL && !is_bad_luck
     };
-    let stands_out = |&few: &usize| survey.lead(few) >= MIN_COST / 2.0;
     let few = (1..=survey.standings.len() / 2)
-        .filter(stands_out)
+        .filter(|&few| survey.stands_out(few))
         .find(is_costly)?;
     // One that seldom communicates rests much, and may hold nobody up.
     let usual = stats::median(survey.standings.iter().map(|s| s.operations as f64))?;

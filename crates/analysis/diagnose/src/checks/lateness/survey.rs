@@ -2,12 +2,12 @@
 
 use std::cell::OnceCell;
 
-use fabtrace_records::{Pace, REST_CLASSES};
+use fabtrace_records::{Pace, REST_CLASSES, SEEN_CLASS};
 
 use super::{MIN_COST, MIN_TIMES, UNSEEN};
 use crate::checks::habit::History;
 use crate::job::{Job, Who};
-use crate::summary::{Process, seconds};
+use crate::summary::{Process, Stage, seconds};
 use crate::{Seconds, stats};
 
 /// The shortest part of a run that is judged by itself.
@@ -24,6 +24,8 @@ const FIRST_RANKS_CHORE: Seconds = 0.25;
 const LONG: Seconds = 0.25;
 /// once there have been this many.
 const MIN_LONG_TIMES: u64 = 3;
+/// How many of its latest operations show whether NCCL reports the ends of all.
+const RECENT: usize = 64;
 /// The most of its time in which a rank's rests may have gone unseen.
 const MAX_BLIND: f64 = 0.5;
 
@@ -63,15 +65,20 @@ pub(crate) struct Standing {
     blind: f64,
     /// The most that it, or any rank after it, may have rested.
     ceiling: f64,
+    /// The same two of the rests that are too long to hide in a receive.
+    long: f64,
+    long_ceiling: f64,
     /// Its share with the pauses.
     gross: f64,
     pub(super) operations: u64,
 }
 
 impl Survey {
-    /// How much more of the time its first `few` ranks rest than any other may.
-    pub(super) fn lead(&self, few: usize) -> f64 {
-        self.standings[few - 1].rest - self.standings[few].ceiling
+    /// Whether its first `few` ranks rest more than any other may have done unseen: in all, or by
+    /// far in rests that would have been seen.
+    pub(super) fn stands_out(&self, few: usize) -> bool {
+        let (last, next) = (&self.standings[few - 1], &self.standings[few]);
+        last.rest - next.ceiling >= MIN_COST / 2.0 || last.long - next.long_ceiling >= MIN_COST
     }
 
     /// Whether a straggler could hide in the time that NCCL does not show.
@@ -142,7 +149,12 @@ fn survey(
     let share = |part: &Part, time: Seconds| time / (part.span - pauses).max(span / 2.0);
     let usual = |of: fn(&Part) -> Seconds| stats::median(parts.iter().map(|p| share(p, of(p))));
     let (rest, cpu, gpu) = (usual(|p| p.rest)?, usual(|p| p.cpu)?, usual(|p| p.gpu)?);
-    let standings = std::iter::zip(paced, &parts).map(|(&Paced { who, .. }, part)| {
+    let standings = std::iter::zip(paced, &parts).map(|(&Paced { who, process, .. }, part)| {
+        let mut ops = process
+            .members
+            .iter()
+            .flat_map(|member| member.ops.iter().rev().take(RECENT));
+        let can_hide_any = ops.any(|op| op.stage == Stage::Untracked);
         let late = (share(part, part.rest) - rest).max(0.0);
         let gpu = (share(part, part.gpu) - gpu).clamp(0.0, late);
         Standing {
@@ -153,6 +165,11 @@ fn survey(
             gpu,
             blind: share(part, part.blind),
             ceiling: 0.0,
+            long: share(part, part.long),
+            long_ceiling: share(
+                part,
+                part.long + if can_hide_any { part.blind } else { 0.0 },
+            ),
             pauses: part.pauses,
             typical: part.typical,
             gross: share(part, part.rest + part.pauses),
@@ -161,10 +178,11 @@ fn survey(
     });
     let mut standings: Vec<Standing> = standings.collect();
     standings.sort_by(|a, b| b.rest.total_cmp(&a.rest));
-    let mut ceiling: f64 = 0.0;
+    let (mut ceiling, mut long_ceiling) = (0.0_f64, 0.0_f64);
     for standing in standings.iter_mut().rev() {
         ceiling = ceiling.max(standing.rest + standing.blind);
-        standing.ceiling = ceiling;
+        long_ceiling = long_ceiling.max(standing.long_ceiling);
+        (standing.ceiling, standing.long_ceiling) = (ceiling, long_ceiling);
     }
     Some(Survey { span, standings })
 }
@@ -175,6 +193,7 @@ struct Part {
     span: Seconds,
     operations: u64,
     rest: Seconds,
+    long: Seconds,
     pauses: Seconds,
     typical: Seconds,
     blind: Seconds,
@@ -219,12 +238,14 @@ impl Part {
             .map(|class| sums[class])
             .sum();
         let usual = (0..REST_CLASSES).filter(|class| *class == 0 || !is_pause(class));
+        let long = usual.clone().filter(|&class| class >= SEEN_CLASS);
         let main = stats::least(usual, |&class| -sums[class])?;
         Some(Self {
             typical: sums[main] / counts[main].max(1) as f64,
             span: until - from,
             operations,
             rest: sums.iter().sum::<Seconds>() - pauses,
+            long: long.map(|class| sums[class]).sum(),
             pauses,
             blind: seconds(since(&|pace| pace.blind_ns)),
             cpu: seconds(since(&|pace| pace.cpu_ns)),

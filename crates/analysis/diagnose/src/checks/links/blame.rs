@@ -143,7 +143,7 @@ fn describe(job: &Job, known: Option<Port>, paths: &[Comparison], healthy: usize
              Drain the host if they do not explain it."
         }
         None => {
-            culprit.far_end = job.far_end(path.to.0);
+            culprit.far_end = Some(job.end_of_path(path.to.0));
             PATH_ADVICE
         }
     };
