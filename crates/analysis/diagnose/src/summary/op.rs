@@ -39,6 +39,9 @@ pub(crate) struct Op {
     pub(crate) launch: u64,
 
     pub(crate) stage: Stage,
+    /// Whether NCCL is known to have shown nothing of its kernel. An operation is untracked too if
+    /// the record merely lacks its end, as when it began while a running rank's file was copied.
+    pub(crate) ran_unseen: bool,
     /// Whether the operation before it in the list is the one that the rank posted before it.
     pub(crate) follows: bool,
     /// When it was enqueued.
@@ -62,6 +65,7 @@ impl Op {
             launch: event.launch,
 
             stage: Stage::Untracked,
+            ran_unseen: false,
             follows: false,
             start,
             end: None,

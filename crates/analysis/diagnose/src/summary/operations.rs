@@ -279,7 +279,10 @@ impl Entry {
     fn settle(&mut self, clock: Clock, like_ones_send: bool) {
         self.op.stage = match self.complete {
             // With no children, the end that NCCL gives is only that of the enqueue.
-            Some(end) if end.outcome == Outcome::Ok && end.children == 0 => Stage::Untracked,
+            Some(end) if end.outcome == Outcome::Ok && end.children == 0 => {
+                self.op.ran_unseen = true;
+                Stage::Untracked
+            }
             Some(end) if end.outcome == Outcome::Ok => {
                 self.op.end = Some(clock.at(end.end_ns));
                 Stage::Done

@@ -30,7 +30,7 @@ const MIN_COST: f64 = 0.08;
 const STARVED_COST: f64 = 0.1;
 /// and bad luck can cost one of them this much in all,
 const STARVED_TOTAL: Seconds = 5.0;
-/// unless it comes in rests that are longer than this.
+/// unless it comes in rests that are longer than this, or that are its GPU's.
 const STARVED_REST: Seconds = 0.15;
 
 /// What the ranks' rests show.
@@ -85,9 +85,11 @@ pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
 /// share of the time for which ranks lack a core.
 fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
     let is_costly = |&few: &usize| {
-        let cost = survey.cost(few);
-        let (total, typical) = (cost * survey.span, survey.standings[few - 1].typical);
-        let is_bad_luck = total < STARVED_TOTAL * starved && typical < STARVED_REST * starved;
+        let (cost, last) = (survey.cost(few), &survey.standings[few - 1]);
+        let total = cost * survey.span;
+        let is_bad_luck = total < STARVED_TOTAL * starved
+            && last.typical < STARVED_REST * starved
+            && !last.is_late_on_gpu();
         cost >= MIN_COST + STARVED_COST * starved && total >= MIN_TOTAL && !is_bad_luck
     };
     let few = (1..=survey.standings.len() / 2)
@@ -116,10 +118,7 @@ fn is_by_design(job: &Job, late: &[Who]) -> bool {
 fn describe(job: &Job, survey: &Survey, late: &[Who]) -> Finding {
     let (worst, next) = (&survey.standings[0], &survey.standings[late.len()]);
     let cost = survey.cost(late.len());
-    let (part, evidence, advice) = match (
-        worst.cpu * 2.0 > worst.late,
-        worst.gpu * 2.0 > worst.late,
-    ) {
+    let (part, evidence, advice) = match (worst.is_late_on_cpu(), worst.is_late_on_gpu()) {
         (true, _) => (
             "the CPU",
             "The time goes before it enqueues the next operation.",

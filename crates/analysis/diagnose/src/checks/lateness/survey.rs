@@ -7,7 +7,7 @@ use fabtrace_records::{Pace, REST_CLASSES, SEEN_CLASS};
 use super::{MIN_COST, MIN_TIMES, UNSEEN};
 use crate::checks::habit::History;
 use crate::job::{Job, Who};
-use crate::summary::{Process, Stage, seconds};
+use crate::summary::{Process, seconds};
 use crate::{Seconds, stats};
 
 /// The shortest part of a run that is judged by itself.
@@ -71,6 +71,16 @@ pub(crate) struct Standing {
     /// Its share with the pauses.
     gross: f64,
     pub(super) operations: u64,
+}
+
+impl Standing {
+    pub(super) fn is_late_on_cpu(&self) -> bool {
+        self.cpu * 2.0 > self.late
+    }
+
+    pub(super) fn is_late_on_gpu(&self) -> bool {
+        self.gpu * 2.0 > self.late
+    }
 }
 
 impl Survey {
@@ -154,7 +164,7 @@ fn survey(
             .members
             .iter()
             .flat_map(|member| member.ops.iter().rev().take(RECENT));
-        let can_hide_any = ops.any(|op| op.stage == Stage::Untracked);
+        let can_hide_any = ops.any(|op| op.ran_unseen);
         let late = (share(part, part.rest) - rest).max(0.0);
         let gpu = (share(part, part.gpu) - gpu).clamp(0.0, late);
         Standing {
