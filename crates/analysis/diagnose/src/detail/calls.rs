@@ -52,7 +52,7 @@ impl Finding {
 
 pub(super) fn add(job: &Job, finding: &mut Finding) {
     for Cited { name, ops } in &finding.cited {
-        let mut alike: Vec<((Vec<Frame>, &str), Vec<Who>)> = Vec::new();
+        let mut alike: Vec<(_, Vec<Who>)> = Vec::new();
         for &(who, op) in ops {
             let Some(Call { stack, tensors }) = job[who].calls.get(&op) else {
                 continue;

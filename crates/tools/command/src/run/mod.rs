@@ -27,8 +27,8 @@ const LOOKOUT_LIMIT: Duration = Duration::from_secs(4);
 ///
 /// Sets the variables that `fabtrace info --env` prints, and starts COMMAND. Signals go to the
 /// command, and its exit status becomes ours. When its ranks stall, their Python stacks are taken
-/// from outside. If it fails, the recorder files of its ranks on this
-/// host are copied to FABTRACE_DIR, and their diagnosis is printed to standard error.
+/// from outside. If it fails, the recorder files of its ranks on this host are copied to
+/// FABTRACE_DIR, and their diagnosis is printed to standard error.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   fabtrace run -- torchrun --nproc-per-node 8 train.py
