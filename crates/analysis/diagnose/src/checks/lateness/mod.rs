@@ -12,7 +12,7 @@ pub(super) use messages::{by_idleness, not_polling};
 pub(crate) use survey::{Standing, Survey};
 
 use crate::job::{Job, Who};
-use crate::summary::Op;
+use crate::summary::{Activity, Op, Process};
 use crate::words::{self, agree};
 use crate::{Finding, Kind, Seconds, stats};
 
@@ -51,7 +51,7 @@ pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
     let late = surveys
         .iter()
         .enumerate()
-        .filter_map(|(at, survey)| Some((at, leaders(survey, starved)?)));
+        .filter_map(|(at, survey)| Some((at, leaders(job, survey, starved)?)));
     // The longest time for which it holds is the best evidence.
     let (at, few) = { late }.next().unwrap_or((0, 0));
     let survey = surveys.swap_remove(at);
@@ -83,13 +83,13 @@ pub(super) fn find(job: &Job) -> Result<Lateness, &'static str> {
 
 /// How many ranks rest so much more than all the others that it is no accident. `starved` is the
 /// share of the time for which ranks lack a core.
-fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
+fn leaders(job: &Job, survey: &Survey, starved: f64) -> Option<usize> {
     let is_costly = |&few: &usize| {
         let (cost, last) = (survey.cost(few), &survey.standings[few - 1]);
         let total = cost * survey.span;
         let is_bad_luck = total < STARVED_TOTAL * starved
             && last.typical < STARVED_REST * starved
-            && !last.is_late_on_gpu();
+            && !is_surely_the_gpus(job, last);
         cost >= MIN_COST + STARVED_COST * starved && total >= MIN_TOTAL && !is_bad_luck
     };
     let few = (1..=survey.standings.len() / 2)
@@ -102,6 +102,16 @@ fn leaders(survey: &Survey, starved: f64) -> Option<usize> {
         .iter()
         .all(takes_part)
         .then_some(few)
+}
+
+/// A proxy thread that lacks a core makes a kernel seem to begin late, so the job's must have been
+/// seen to poll. Only fabtrace's transport sees that.
+fn is_surely_the_gpus(job: &Job, standing: &Standing) -> bool {
+    let away = |process: &Process| process.time.share(Activity::NotPolling);
+    let usual = stats::median(job.recorded().map(|(_, process)| away(process)));
+    let own = &job[standing.who];
+    let away = away(own).max(usual.unwrap_or_default());
+    standing.is_late_on_gpu() && !own.ends.is_empty() && away * 4.0 < standing.gpu
 }
 
 /// Whether these ranks have a part of the job to themselves, and no host in common.
