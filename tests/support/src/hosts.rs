@@ -48,6 +48,22 @@ impl Hosts {
             .env("FABTRACE_PROMETHEUS_ADDR", "0.0.0.0:0")
     }
 
+    /// Runs a shell script on one host, as its root.
+    pub fn run_on(&self, host: usize, script: &str) {
+        run(&self.hosts[host], script);
+    }
+
+    /// The same where the switches are. Host *h* has the port `portR-N` of `switchR`, and the address
+    /// `10.0.R.N`, where N is *h* + 1.
+    pub fn run_on_switches(&self, script: &str) {
+        run(&self.switches, script);
+    }
+
+    /// The words that start a command on one host.
+    pub fn entering(&self, host: usize) -> [String; 5] {
+        entering(&self.hosts[host])
+    }
+
     /// Drops each packet that arrives on these rails, so that no sender is told.
     pub fn cut(&self, rails: &[usize]) {
         let drop = |rail| format!("iifname net{rail} drop;");
