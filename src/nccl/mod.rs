@@ -47,6 +47,7 @@ fn report(error: &Error) -> NcclResult {
         Error::Transport(Failed(failure)) => {
             return match failure.fault {
                 Fault::Oversize => NcclResult::INVALID_USAGE,
+                Fault::Exhausted => NcclResult::SYSTEM_ERROR,
                 _ => NcclResult::REMOTE_ERROR,
             };
         }

@@ -10,6 +10,7 @@ use fabtrace_guest::lock;
 use fabtrace_transport::Key;
 use fabtrace_transport::wire::{HANDLE_SIZE, Handle};
 
+use super::devices::opening;
 use super::engines::{self, Entered, NAP};
 use super::{Client, Error, Kind, Token};
 
@@ -23,7 +24,7 @@ const SKIP_WAITS_FOR: Duration = Duration::from_secs(2);
 static DIALLING: Mutex<BTreeMap<(usize, u64, u64), usize>> = Mutex::new(BTreeMap::new());
 
 pub(crate) fn listen(client: Client, device: usize) -> Result<(Token, [u8; HANDLE_SIZE]), Error> {
-    let (index, mut entry) = engines::enter_own(client, device)?;
+    let (index, mut entry) = opening(|| engines::enter_own(client, device))?;
     let (listener, handle) = entry.engine.listen()?;
     Ok((Token::new(Kind::Listener, index, listener), handle.encode()))
 }
@@ -34,14 +35,18 @@ pub(crate) fn connect(
     handle: &[u8; HANDLE_SIZE],
 ) -> Result<Option<Token>, Error> {
     let handle = Handle::parse(handle)?;
+    opening(|| dial(client, device, &handle))
+}
+
+fn dial(client: Client, device: usize, handle: &Handle) -> Result<Option<Token>, Error> {
     let name = (device, handle.engine, handle.listener);
     let pending = lock(&DIALLING).remove(&name);
     let pending = pending.and_then(|index| Some((index, engines::enter(index).ok()?)));
-    let (index, mut entry) = match pending.filter(|(_, entry)| entry.engine.is_dialling(&handle)) {
+    let (index, mut entry) = match pending.filter(|(_, entry)| entry.engine.is_dialling(handle)) {
         Some(pending) => pending,
         None => engines::enter_own(client, device)?,
     };
-    let conn = entry.engine.connect(&handle)?;
+    let conn = entry.engine.connect(handle)?;
     if conn.is_none() {
         lock(&DIALLING).insert(name, index);
     }
@@ -55,7 +60,7 @@ pub(super) fn close_all() {
 }
 
 pub(crate) fn accept(listener: Token) -> Result<Option<Token>, Error> {
-    let conn = listener.enter()?.engine.accept(listener.key())?;
+    let conn = opening(|| Ok(listener.enter()?.engine.accept(listener.key())?))?;
     Ok(conn.map(|conn| Token::new(Kind::Connection, listener.slot(), conn)))
 }
 

@@ -12,8 +12,8 @@ use fabtrace_sink::event::Rail;
 use fabtrace_transport::{Config, Engine, Identity};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::Error;
 use super::lifelines::TcpLifelines;
+use super::{Error, descriptors};
 
 /// A device, with the strings that NCCL keeps pointers to for as long as it likes.
 #[derive(Debug, Clone)]
@@ -54,7 +54,8 @@ pub(super) fn start(context: &'static Context) -> Result<(), Error> {
     }
     let network = lock(&SUBSTITUTE)
         .take()
-        .map_or_else(|| fabtrace_ofi::discover(&settings), Ok)?;
+        .map_or_else(|| fabtrace_ofi::discover(&settings), Ok)
+        .map_err(|error| descriptors::explain(error.into(), context))?;
     super::housekeeping::run_at_exit();
     devices
         .insert(Devices {
@@ -69,6 +70,14 @@ pub(super) fn start(context: &'static Context) -> Result<(), Error> {
 
 fn with<T>(body: impl FnOnce(&mut Devices) -> Result<T, Error>) -> Result<T, Error> {
     lock(&DEVICES).as_mut().map_or(Err(Error::NotStarted), body)
+}
+
+/// Makes a call that may open sockets, and names the cause if it fails for want of descriptors.
+pub(super) fn opening<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
+    call().map_err(|error| match with(|devices| Ok(devices.context)) {
+        Ok(context) => descriptors::explain(error, context),
+        Err(_) => error,
+    })
 }
 
 pub(crate) fn device_count() -> Result<usize, Error> {
@@ -93,16 +102,15 @@ pub(crate) fn merge(parts: &[usize]) -> Result<usize, Error> {
 
 pub(super) fn open(index: usize, traffic_class: Option<u8>) -> Result<Engine, Error> {
     with(|devices| {
-        let ip = devices.get(index)?.device.lifeline_ip;
+        let device = &devices.get(index)?.device;
+        let lifelines =
+            TcpLifelines::bind(device.lifeline_ip, &device.ports, devices.settings.timeout)?;
         let Devices {
             context,
             settings,
             network,
             ..
         } = devices;
-        let lifelines = TcpLifelines::bind(ip, settings.timeout).map_err(|error| {
-            FabricError::new("listen", format_args!("cannot listen on {ip}: {error}"))
-        })?;
         let mut seed = [0; 8];
         getrandom(&mut seed, GetRandomFlags::empty())
             .map_err(|error| FabricError::new("getrandom", error))?;

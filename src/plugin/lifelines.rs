@@ -1,13 +1,15 @@
 //! Lifelines as non-blocking TCP sockets, which the kernel keeps alive and times out.
 
 use std::collections::HashMap;
+use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, ErrorKind, Read};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use fabtrace_fabric::{Lifelines, Line, LineEvent, Loss};
+use fabtrace_fabric::{Error, Lifelines, Line, LineEvent, Loss, PortRange, Way};
 use fabtrace_guest::fork::Private;
 use rustix::event::{Timespec, epoll};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
@@ -37,6 +39,7 @@ pub(super) struct TcpLifelines {
     epoll: Private<OwnedFd>,
     listener: Private<Socket>,
     address: SocketAddr,
+    stack: u16,
     timeout: Duration,
     streams: HashMap<Line, Stream>,
     last_line: u64,
@@ -46,11 +49,22 @@ pub(super) struct TcpLifelines {
 }
 
 impl TcpLifelines {
-    /// Listens on a free port of `ip`. A stream is lost after `timeout` without an acknowledgement.
-    pub(super) fn bind(ip: IpAddr, timeout: Duration) -> io::Result<Self> {
-        let any_port = SocketAddr::new(ip, 0);
-        let listener = new_socket(any_port)?;
-        listener.bind(&any_port.into())?;
+    /// Listens on a free one of `ports` at `ip`. A stream is lost after `timeout` without an
+    /// acknowledgement.
+    pub(super) fn bind(ip: IpAddr, ports: &PortRange, timeout: Duration) -> Result<Self, Error> {
+        ports.listen(|port| {
+            Self::bind_to(SocketAddr::new(ip, port), timeout).map_err(|error| Error {
+                detail: format!("cannot listen on {ip}: {error}"),
+                ..Error::of_system("listen", &error)
+            })
+        })
+    }
+
+    fn bind_to(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        let listener = new_socket(address)?;
+        // Otherwise the streams of a job that has just ended would hold a narrow range for a minute.
+        listener.set_reuse_address(address.port() != 0)?;
+        listener.bind(&address.into())?;
         listener.listen(i32::MAX)?;
         let address = listener
             .local_addr()?
@@ -68,6 +82,7 @@ impl TcpLifelines {
             epoll,
             listener,
             address,
+            stack: stack(),
             timeout,
             streams,
             last_line: 0,
@@ -156,20 +171,46 @@ impl TcpLifelines {
     }
 
     /// Ends a stream, after any last words that the peer got out.
-    fn lose(&mut self, line: Line, error: &io::Error) {
+    fn lose(&mut self, line: Line, loss: Loss) {
         let mut lost = std::mem::take(&mut self.lost);
         let _ = self.read(line, &mut lost);
         self.hang_up(line);
-        let loss = match error.kind() {
-            ErrorKind::UnexpectedEof
-            | ErrorKind::ConnectionReset
-            | ErrorKind::ConnectionRefused
-            | ErrorKind::BrokenPipe => Loss::Closed,
-            _ => Loss::Unreachable(error.to_string()),
-        };
         lost.push(LineEvent::Lost(line, loss));
         self.lost = lost;
     }
+}
+
+fn loss(error: &io::Error) -> Loss {
+    match error.kind() {
+        ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
+            Loss::Closed
+        }
+        ErrorKind::ConnectionRefused => Loss::Refused,
+        _ => Loss::Unreachable(error.kind().to_string()),
+    }
+}
+
+/// What it means that a dial from `ours` failed before anything was sent.
+fn loss_at_once(error: &io::Error, ours: SocketAddr, peer: SocketAddr) -> Loss {
+    let why = match error.kind() {
+        ErrorKind::ConnectionRefused => return Loss::Refused,
+        _ if ours.is_ipv6() != peer.is_ipv6() => {
+            "the two use different IP versions; set NCCL_SOCKET_FAMILY alike on all hosts"
+        }
+        ErrorKind::PermissionDenied => "this host forbids the dial; check its firewall and routes",
+        ErrorKind::NetworkUnreachable | ErrorKind::HostUnreachable => {
+            "this host has no route there; check its routes, and NCCL_SOCKET_IFNAME on both hosts"
+        }
+        _ => return Loss::Barred(format!("this host cannot dial: {error}")),
+    };
+    Loss::Barred(why.to_owned())
+}
+
+/// Tells this thread's network namespace from others, on this host and elsewhere.
+fn stack() -> u16 {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").ok();
+    let namespace = fs::read_link("/proc/thread-self/ns/net").ok();
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((boot, namespace)) as u16
 }
 
 fn new_socket(address: SocketAddr) -> io::Result<Private<Socket>> {
@@ -198,7 +239,7 @@ impl Lifelines for TcpLifelines {
         if let Err(error) = started
             && error.raw_os_error() != Some(libc::EINPROGRESS)
         {
-            self.lose(line, &error);
+            self.lose(line, loss_at_once(&error, self.address, peer));
         }
         Ok(line)
     }
@@ -208,7 +249,7 @@ impl Lifelines for TcpLifelines {
             stream.unsent.extend_from_slice(bytes);
         }
         if let Err(error) = self.write(line) {
-            self.lose(line, &error);
+            self.lose(line, loss(&error));
         }
     }
 
@@ -235,9 +276,21 @@ impl Lifelines for TcpLifelines {
                 .read(line, out)
                 .and_then(|()| if has_room { self.write(line) } else { Ok(()) })
             {
-                self.lose(line, &error);
+                self.lose(line, loss(&error));
             }
         }
         out.append(&mut self.lost);
+    }
+
+    fn stack(&self) -> u16 {
+        self.stack
+    }
+
+    fn way(&self, peer: SocketAddr) -> Option<Way> {
+        Some(fabtrace_ofi::way_to(peer, self.address.ip()))
+    }
+
+    fn shortage(&self, wanted: u64) -> Option<String> {
+        super::descriptors::shortage(wanted)
     }
 }

@@ -4,6 +4,7 @@
 //! starts at the first `init`. Engines come and go with the connections that use them.
 
 mod connections;
+mod descriptors;
 mod devices;
 mod engines;
 mod error;

@@ -133,6 +133,9 @@ enum fabtrace_fault {
     FABTRACE_FAULT_PROTOCOL = 6, /* The peer sent something that the protocol does not allow. */
     FABTRACE_FAULT_FABRIC = 7, /* The provider reported an error. */
     FABTRACE_FAULT_ABORTED = 8, /* This process gave the connection up with work open. */
+    FABTRACE_FAULT_CANNOT_CONNECT = 9, /* A dial was refused, or cannot reach the peer's address. The peer may well be running. */
+    FABTRACE_FAULT_MTU = 10, /* A rail has delivered small messages and no large one, as when a hop's MTU is too small. */
+    FABTRACE_FAULT_EXHAUSTED = 11, /* This process has run out of file descriptors. */
 };
 
 /* Where a buffer lives. */

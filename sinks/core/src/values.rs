@@ -61,6 +61,12 @@ crate::declare::choices! {
         Fabric = "fabric",
         /// This process gave the connection up with work open.
         Aborted = "aborted",
+        /// A dial was refused, or cannot reach the peer's address. The peer may well be running.
+        CannotConnect = "cannot_connect",
+        /// A rail has delivered small messages and no large one, as when a hop's MTU is too small.
+        Mtu = "mtu",
+        /// This process has run out of file descriptors.
+        Exhausted = "exhausted",
     }
 
     /// Where a buffer lives.

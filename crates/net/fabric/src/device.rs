@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use crate::{Error, Fabric};
+use crate::{Error, Fabric, PortRange};
 
 /// One rail of a device.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -41,6 +41,8 @@ pub struct Device {
     pub merged: Vec<usize>,
     /// The local address at which peers reach this device's lifelines.
     pub lifeline_ip: IpAddr,
+    /// The ports on which its lifelines may listen.
+    pub ports: PortRange,
 }
 
 /// The devices of this host.

@@ -1,5 +1,7 @@
 //! How a fabric says no.
 
+use std::io;
+
 /// A failed call or operation.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{call}: {detail}")]
@@ -8,6 +10,8 @@ pub struct Error {
     pub call: &'static str,
     /// What the provider said.
     pub detail: String,
+    /// What the system called it, if it came from there.
+    pub kind: Option<io::ErrorKind>,
 }
 
 impl Error {
@@ -16,6 +20,15 @@ impl Error {
         Self {
             call,
             detail: detail.to_string(),
+            kind: None,
+        }
+    }
+
+    /// An error that the system gave for `call`.
+    pub fn of_system(call: &'static str, error: &io::Error) -> Self {
+        Self {
+            kind: Some(error.kind()),
+            ..Self::new(call, error)
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use arrayvec::ArrayVec;
 
-use crate::{Access, Buffer, DmaBuf, Error, Packet, Refusal};
+use crate::{Access, Buffer, DmaBuf, Error, Packet, Refusal, Way};
 
 /// The most rails that a device has.
 pub const MAX_RAILS: usize = 4;
@@ -133,6 +133,11 @@ pub trait Fabric: Send {
 
     /// Undoes one [`Fabric::add_peer`], once no operation uses the route.
     fn remove_peer(&mut self, route: Route);
+
+    /// The IP addresses of a route's ends, if it has them, for an error to tell.
+    fn way(&self, _route: Route) -> Option<Way> {
+        None
+    }
 
     /// Makes `count` packets of `size` bytes, usable on every port and rail for the fabric's life.
     fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error>;

@@ -10,6 +10,8 @@ mod fabric;
 mod lifeline;
 mod memory;
 mod packet;
+mod ports;
+mod way;
 
 pub use device::{Device, Network, RailInfo};
 pub use error::{Error, Refusal};
@@ -20,3 +22,5 @@ pub use fabric::{
 pub use lifeline::{Lifelines, Line, LineEvent, Loss};
 pub use memory::{Access, Buffer, DmaBuf, Location};
 pub use packet::{Arena, Packet};
+pub use ports::PortRange;
+pub use way::Way;

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
+use crate::Way;
+
 /// One stream. An id is never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Line(pub u64);
@@ -10,9 +12,13 @@ pub struct Line(pub u64);
 /// Why a stream ended.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Loss {
-    /// The peer's kernel closed or refused it: the process is gone, or has hung up.
+    /// The peer's kernel closed it: the process is gone, or has hung up.
     Closed,
-    /// The peer's kernel did not answer in time, or there is no way to it.
+    /// Nothing listens at the address that was dialled, or a firewall says so.
+    Refused,
+    /// This host's own routes or rules do not let the dial out. The text says which.
+    Barred(String),
+    /// The peer's kernel did not answer in time, or the network has no way to it.
     Unreachable(String),
 }
 
@@ -44,4 +50,19 @@ pub trait Lifelines: Send {
 
     /// Appends what has happened to `out`.
     fn poll(&mut self, out: &mut Vec<LineEvent>);
+
+    /// The same for processes that share their IP addresses, and seldom for others.
+    fn stack(&self) -> u16 {
+        0
+    }
+
+    /// How a dial reaches `_peer`, for an error to tell.
+    fn way(&self, _peer: SocketAddr) -> Option<Way> {
+        None
+    }
+
+    /// Says so, if this process cannot open `_wanted` more sockets. It is slow.
+    fn shortage(&self, _wanted: u64) -> Option<String> {
+        None
+    }
 }

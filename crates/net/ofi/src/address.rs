@@ -20,6 +20,15 @@ pub(crate) fn socket(bytes: &[u8]) -> Option<SocketAddr> {
 /// and its family on trust.
 pub(crate) fn checked(theirs: &[u8], ours: &Address, is_socket: bool) -> Result<Address, Error> {
     let refuse = |why: String| Err(Error::new("fi_av_insert", why));
+    if let Some((theirs, ours)) = socket(theirs).zip(socket(ours)).filter(|_| is_socket)
+        && theirs.is_ipv6() != ours.is_ipv6()
+    {
+        return refuse(format!(
+            "{} and {} are of different IP versions; set NCCL_SOCKET_FAMILY alike on all hosts",
+            ours.ip(),
+            theirs.ip()
+        ));
+    }
     if theirs.len() != ours.len() || is_socket && theirs.get(..2) != ours.get(..2) {
         return refuse(format!(
             "the peer's address ({} bytes) is not of the same kind as ours ({} bytes); \

@@ -8,7 +8,7 @@ mod address;
 mod environment;
 mod fabric;
 mod gpu;
-mod interfaces;
+mod ip;
 mod network;
 mod nic;
 mod profile;
@@ -25,6 +25,7 @@ use fabtrace_fabric::{Error, Network};
 use fabtrace_settings::{Settings, parse};
 
 pub use crate::gpu::cuda;
+pub use crate::ip::way_to;
 use crate::network::OfiNetwork;
 use crate::raw::Library;
 pub use crate::raw::Version;

@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use fabtrace_fabric::{Device, Error, Fabric, MAX_RAILS, Network, RailInfo};
+use fabtrace_fabric::{Device, Error, Fabric, MAX_RAILS, Network, PortRange, RailInfo};
 use fabtrace_progress::Threaded;
 use fabtrace_settings::Settings;
 
 use crate::environment::{self, Need};
 use crate::fabric::OfiFabric;
 use crate::gpu::GpuPath;
-use crate::interfaces;
+use crate::ip::{self, Wishes};
+use crate::quirks::Medium;
 use crate::select::Choice;
 
 /// The devices of this host.
@@ -23,6 +24,8 @@ pub(crate) struct OfiNetwork {
     latency_us: u32,
     /// None on tcp, where each device's lifelines use its own interface.
     lifeline_ip: Option<IpAddr>,
+    /// The error is a warning.
+    port_range: Result<PortRange, String>,
     warned_of_class: bool,
     ignores_threads: bool,
 }
@@ -30,15 +33,18 @@ pub(crate) struct OfiNetwork {
 impl OfiNetwork {
     pub(crate) fn new(choice: Choice, settings: &Settings) -> Result<Self, Error> {
         let quirks = choice.profile.quirks;
+        let lifeline_ip = || {
+            let chosen = Wishes::from_env(&choice.provider).for_lifelines(&ip::up()?);
+            chosen.map_err(|why| Error::new("choosing an interface", why))
+        };
         let mut network = Self {
             gpu: GpuPath::decide(&choice, settings)?,
             devices: Vec::new(),
             latency_us: settings
                 .net_latency
                 .map_or(quirks.latency_us, |us| us as u32),
-            lifeline_ip: (!quirks.is_tcp())
-                .then(interfaces::lifeline_ip)
-                .transpose()?,
+            lifeline_ip: (!quirks.is_tcp()).then(lifeline_ip).transpose()?,
+            port_range: ip::port_range(&choice.provider),
             warned_of_class: false,
             ignores_threads: settings.progress_threads == Some(true) && !choice.threads.are_on(),
             choice,
@@ -64,6 +70,8 @@ impl OfiNetwork {
         withheld
             .into_iter()
             .chain(ignored)
+            .chain(self.choice.warnings.iter().cloned())
+            .chain(self.port_range.clone().err())
             .chain(needs.iter().filter_map(Need::warning))
             .collect()
     }
@@ -104,6 +112,7 @@ impl OfiNetwork {
             merged: Vec::new(),
             lifeline_ip: lifeline_ip
                 .ok_or_else(|| Error::new("fi_getinfo", "an interface has no address"))?,
+            ports: self.port_range.clone().unwrap_or_default(),
         })
     }
 
@@ -167,6 +176,10 @@ impl Network for OfiNetwork {
         let rails = groups.get(device);
         let rails =
             rails.ok_or_else(|| Error::new("fi_domain", format!("there is no device {device}")))?;
+        // libfabric 1.17 reads another variable for native tcp, and no release retries a port that
+        // two processes took at once. Under rxm the provider's own search has to do.
+        let port_range = self.port_range.as_ref().ok();
+        let port_range = port_range.filter(|_| profile.quirks.medium == Medium::Tcp);
         let open = |rails: &[usize]| -> Result<Box<dyn Fabric>, Error> {
             let infos = rails
                 .iter()
@@ -176,6 +189,7 @@ impl Network for OfiNetwork {
                 infos,
                 *profile,
                 self.gpu.clone(),
+                port_range.cloned().unwrap_or_default(),
             )?))
         };
         if !threads.are_on() || rails.len() == 1 {

@@ -39,7 +39,7 @@ impl Profile {
         }
         signals::preserved(|| {
             let rail = Rail::open(nics[0].info.with_traffic_class(None)?, quirks.queue_size)?;
-            let endpoint = rail.endpoint()?;
+            let endpoint = rail.endpoint(0)?;
             if hmem {
                 profile.hmem = forbid_cuda_calls(&endpoint, quirks);
             }
@@ -67,8 +67,8 @@ impl Profile {
     }
 
     /// Opens and enables an endpoint that has all that the probe found.
-    pub(crate) fn start(&self, rail: &Rail) -> Result<(Endpoint, Address), Error> {
-        let endpoint = rail.endpoint()?;
+    pub(crate) fn start(&self, rail: &Rail, port: u16) -> Result<(Endpoint, Address), Error> {
+        let endpoint = rail.endpoint(port)?;
         let unlike_the_first = |what| {
             Error::new(
                 "fi_setopt",

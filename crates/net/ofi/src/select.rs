@@ -6,7 +6,7 @@ use fabtrace_fabric::{Error, MAX_RAILS};
 use fabtrace_settings::Settings;
 use fabtrace_topology::{self as topology, Pci, Sysfs};
 
-use crate::interfaces::{self, Interface};
+use crate::ip::{self, Interface, Wishes};
 use crate::nic::Nic;
 use crate::profile::Profile;
 use crate::quirks::{Medium, Quirks};
@@ -38,6 +38,8 @@ pub(crate) struct Choice {
     pub(crate) groups: Vec<Vec<usize>>,
     /// Whether the rails after a device's first get progress threads.
     pub(crate) threads: Threads,
+    /// What the user should know of the interfaces.
+    pub(crate) warnings: Vec<String>,
 }
 
 /// A provider that meets the protocol's needs, with its entries.
@@ -56,7 +58,7 @@ pub(crate) fn choose(
     settings: &Settings,
     passed_over: &mut Vec<PassedOver>,
 ) -> Result<Choice, Error> {
-    interfaces::await_carrier();
+    ip::await_carrier();
     let mut offers = offers(library)?.into_iter();
     while let Some(offer) = offers.next() {
         let (provider, quirks) = (offer.provider.clone(), offer.quirks);
@@ -136,8 +138,13 @@ impl Offer {
             return Err(LOCAL_ONLY.into());
         }
         let (sysfs, is_tcp) = (Sysfs::host(), self.quirks.is_tcp());
+        let mut warnings = Vec::new();
         let entries = if is_tcp {
-            allowed_interfaces(&self.provider, self.entries, settings)?
+            let up = ip::up().map_err(|error| error.to_string())?;
+            let chosen = Wishes::from_env(&self.provider).for_tcp(&up, &settings.exclude_tcp_if)?;
+            warnings.extend(chosen.warning);
+            warnings.extend(ip::sharing_warning(&chosen.interfaces));
+            entries_on(&chosen.interfaces, &self.entries).map_err(|error| error.to_string())?
         } else {
             cards_that_are_up(self.entries)
         };
@@ -184,6 +191,7 @@ impl Offer {
             gpus,
             groups,
             threads,
+            warnings,
         })
     }
 
@@ -217,37 +225,14 @@ fn cards_that_are_up(mut entries: Vec<Info>) -> Vec<Info> {
     entries
 }
 
-/// One entry for each interface that tcp is to use.
-fn allowed_interfaces(
-    provider: &str,
-    mut entries: Vec<Info>,
-    settings: &Settings,
-) -> Result<Vec<Info>, String> {
-    // Given a list or an unknown name, older releases offer every interface, and newer ones none.
-    if let Some(bare) = entries.first()
-        && entries.iter().all(|entry| entry.ip().is_none())
-    {
-        let up = interfaces::up().map_err(|error| error.to_string())?;
-        let place = |on: &Interface| bare.on_interface(&on.name, on.ip);
-        entries = up.iter().filter_map(place).collect();
-    }
-    let interface = |entry: &Info| {
-        Some(Interface {
-            name: entry.domain(),
-            ip: entry.ip()?,
-        })
+/// An entry of tcp's for each interface. The provider may have made none for it: given a list or an
+/// unknown name, older releases offer every interface, and newer ones only an entry with no address.
+fn entries_on(interfaces: &[Interface], entries: &[Info]) -> Result<Vec<Info>, Error> {
+    let entry_on = |on: &Interface| {
+        let own = entries.iter().find(|entry| entry.ip() == Some(on.ip));
+        (own.unwrap_or(&entries[0])).on_interface(&on.name, (on.ip, 0).into())
     };
-    let (offered, mut entries): (Vec<_>, Vec<_>) = entries
-        .into_iter()
-        .filter_map(|entry| Some((interface(&entry)?, Some(entry))))
-        .unzip();
-    let named = interfaces::named_for(provider);
-    let named = named
-        .as_ref()
-        .map(|(variable, list)| (*variable, list.as_str()));
-    let chosen = interfaces::for_tcp(&offered, named, &settings.exclude_tcp_if)?;
-    let take = |chosen| entries[offered.iter().position(|other| other == chosen)?].take();
-    Ok(chosen.into_iter().filter_map(take).collect())
+    interfaces.iter().map(entry_on).collect()
 }
 
 /// The providers other than `offered`, apart from those that only add a layer to others.

@@ -7,7 +7,7 @@ use arrayvec::ArrayVec;
 use fabtrace_dispatch::clock;
 use fabtrace_fabric::{
     Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, MAX_RAILS, Packet, PeerId,
-    PortId, Refusal, RegionId, Remote, Route, Token, Write,
+    PortId, Refusal, RegionId, Remote, Route, Token, Way, Write,
 };
 use rustc_hash::FxHashMap;
 
@@ -197,6 +197,13 @@ impl Fabric for Threaded {
         };
         if let Ok(route) = other.route(route) {
             other.worker.lock().fabric.remove_peer(route);
+        }
+    }
+
+    fn way(&self, route: Route) -> Option<Way> {
+        match self.other(route.rail) {
+            Some(other) => other.worker.lock().fabric.way(other.route(route).ok()?),
+            None => self.first.way(route),
         }
     }
 

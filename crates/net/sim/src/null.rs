@@ -33,6 +33,7 @@ impl Default for Null {
             dmabuf: false,
             merged: Vec::new(),
             lifeline_ip: Ipv4Addr::LOCALHOST.into(),
+            ports: Default::default(),
         }])
     }
 }

@@ -37,7 +37,7 @@ impl fmt::Display for Identity {
             write!(f, "rank {}, ", self.rank)?;
         }
         // The name came over the wire, and is on its way to a terminal.
-        let host = self.host.as_str().escape_debug();
+        let host = fabtrace_words::printable(self.host.as_str());
         write!(f, "host {host}, pid {}, device {}", self.pid, self.dev)
     }
 }

@@ -102,13 +102,23 @@ impl Cause {
 
     /// Whether `later` explains this cause.
     pub(crate) fn yields_to(&self, later: &Self) -> bool {
-        self.is_provisional() && later.fault != Fault::Fabric
+        // A peer without descriptors says so only once it hears that a rail is silent.
+        let is_explained = self.blames_rails() && later.fault == Fault::Exhausted;
+        is_explained || (self.is_provisional() && later.fault != Fault::Fabric)
     }
 
     /// Whether it casts doubt on this host's own rails, so that work which needs no peer may never
     /// end either.
     pub(crate) fn blames_rails(&self) -> bool {
-        matches!(self.fault, Fault::RailDead | Fault::Fabric)
+        matches!(self.fault, Fault::RailDead | Fault::Mtu | Fault::Fabric)
+    }
+
+    /// Its kind for our own connections, which a peer closes by giving up or by running out.
+    pub(crate) fn own_fault(&self) -> Fault {
+        match self.fault {
+            Fault::Aborted | Fault::Exhausted if self.reported => Fault::PeerClosed,
+            fault => fault,
+        }
     }
 
     /// What the peer is told.

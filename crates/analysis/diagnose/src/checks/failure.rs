@@ -42,7 +42,8 @@ pub(super) fn first(job: &Job) -> Option<(Who, &Failure)> {
 
 /// Whether the first error is one that neither a death nor a watchdog's abort would cause.
 pub(super) fn is_fault_of_its_own(job: &Job) -> bool {
-    first(job).is_some_and(|(_, f)| !points_at_peer(f.fault) && f.fault != Fault::Aborted)
+    let is_own = |fault| !matches!(fault, Fault::Aborted | Fault::CannotConnect);
+    first(job).is_some_and(|(_, f)| !points_at_peer(f.fault) && is_own(f.fault))
 }
 
 pub(super) fn began_with_timeout(job: &Job) -> bool {
@@ -104,7 +105,7 @@ fn origins(job: &Job) -> Vec<Origin<'_>> {
         };
         let peer = failure.peer.map(|peer| job.who(peer));
         let accused = match peer {
-            Some(peer) if points_at_peer(failure.fault) || is_echo(&job[peer], failure) => peer,
+            Some(peer) if points_at_peer(failure.fault) || is_echo(job, peer, failure) => peer,
             _ => who,
         };
         if accused != who && !job[accused].failures.is_empty() {
@@ -128,9 +129,13 @@ fn origins(job: &Job) -> Vec<Origin<'_>> {
     origins.into_values().collect()
 }
 
-/// Whether the provider's error only shows that the peer had died.
-fn is_echo(peer: &Process, failure: &Failure) -> bool {
-    failure.fault == Fault::Fabric && peer.has_ended() && peer.alive <= failure.time
+/// Whether the provider's error, or a refused dial, only shows that the peer had died.
+fn is_echo(job: &Job, peer: Who, failure: &Failure) -> bool {
+    match failure.fault {
+        Fault::Fabric => job[peer].has_ended() && job[peer].alive <= failure.time,
+        Fault::CannotConnect => super::host_fault::had_ended(job, peer, failure),
+        _ => false,
+    }
 }
 
 /// Ranks that have done all their work may leave without closing their connections.
@@ -150,11 +155,7 @@ fn is_harmless(job: &Job, ended: &[Who]) -> bool {
         _ => all_ended && !job.comms.is_empty(),
     };
     // A connection that was never made had work to do.
-    let was_made = |p: &Process| {
-        p.failures
-            .iter()
-            .all(|f| p.ends.iter().any(|e| e.open.conn == f.conn))
-    };
+    let was_made = |p: &Process| p.failures.iter().all(|failure| p.has_made(failure));
     let has_worked = job
         .processes
         .iter()
@@ -253,7 +254,7 @@ fn own_fault(job: &Job, who: Who, failure: &Failure) -> Finding {
             let at_fault = if fault == Fault::RailDead { from } else { who };
             culprit = job.blame_rail(at_fault, failure.dev, Some(failure.rail));
             let summary = format!("{rail} {verb} from {} to {to}.", job.name(from));
-            (summary, super::links::PATH_ADVICE)
+            (summary, super::links::STUCK_ADVICE)
         }
     };
     Finding::new(Kind::Failed, summary, advice).blaming(culprit)
@@ -271,7 +272,8 @@ fn partition(job: &Job) -> Finding {
     });
     let cuts: BTreeMap<_, _> = hosts.collect();
     let in_all = |&who: &Who| cuts.keys().all(|hosts| hosts.contains(&&job[who].host));
-    let advice = "Check the links and switch ports of the hosts that the errors name.";
+    let advice = "Check the links and switch ports of the hosts that the errors name. If they never \
+                  connected, check routes and firewalls too.";
     match cuts.values().flatten().copied().find(in_all) {
         Some(who) if cuts.len() > 1 => {
             let on_host = (0..job.processes.len()).filter(|&p| job[p].host == job[who].host);

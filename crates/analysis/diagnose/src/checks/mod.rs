@@ -5,6 +5,7 @@ mod failure;
 mod first_end;
 mod habit;
 mod hang;
+mod host_fault;
 mod lateness;
 mod links;
 mod mismatch;
@@ -51,6 +52,10 @@ pub(crate) fn run(job: &Job) -> Results {
 /// Why the job stopped, and whether it did. A mismatch causes hangs and failures, and a hang causes
 /// failures when a watchdog ends it, so each is believed before the next.
 fn stoppage(job: &Job) -> (Vec<Finding>, bool) {
+    if let Some(mut finding) = host_fault::find(job) {
+        finding.evidence.extend(failure::first_error(job));
+        return (vec![finding], true);
+    }
     let hang = hang::find(job);
     let failure = match failure::find(job) {
         Some(failure) if failure.kind != Kind::CannotTell => Some(failure),

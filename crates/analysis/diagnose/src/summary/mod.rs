@@ -217,6 +217,11 @@ impl Process {
         self.coverage != Coverage::Missing
     }
 
+    /// Whether the connection that failed had ever been made.
+    pub(crate) fn has_made(&self, failure: &Failure) -> bool {
+        self.ends.iter().any(|end| end.open.conn == failure.conn)
+    }
+
     pub(crate) fn has_ended(&self) -> bool {
         matches!(self.liveness, Liveness::Dead | Liveness::Exited)
     }

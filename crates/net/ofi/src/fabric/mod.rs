@@ -11,7 +11,7 @@ use std::ptr;
 
 use fabtrace_fabric::{
     Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Packet,
-    PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Write,
+    PeerId, PortId, PortRange, Refusal, RegionId, Remote, Route, Token, Way, Write,
 };
 use libfabric_sys as sys;
 use slab::Slab;
@@ -41,6 +41,8 @@ pub(crate) struct OfiFabric {
     max_write: usize,
     profile: Profile,
     gpu: GpuPath,
+    /// Where its endpoints may listen.
+    port_range: PortRange,
 }
 
 // SAFETY: every `Rc` and libfabric object inside is reachable only from this value, so they all
@@ -69,7 +71,12 @@ impl Span {
 
 impl OfiFabric {
     /// Opens a rail for each of `infos`, of which there are one to four.
-    pub(crate) fn open(infos: Vec<Info>, profile: Profile, gpu: GpuPath) -> Result<Self, Error> {
+    pub(crate) fn open(
+        infos: Vec<Info>,
+        profile: Profile,
+        gpu: GpuPath,
+        port_range: PortRange,
+    ) -> Result<Self, Error> {
         let least = |of: fn(&Info) -> usize| infos.iter().map(of).min().unwrap_or(0);
         let (max_posted, max_write) = (least(Info::max_posted), least(Info::max_transfer));
         let caps = Caps {
@@ -95,6 +102,7 @@ impl OfiFabric {
             max_write,
             profile,
             gpu,
+            port_range,
         };
         if !caps.port_per_peer {
             fabric.unclaimed = Some(signals::preserved(|| fabric.open_port())?);
@@ -212,7 +220,7 @@ impl Fabric for OfiFabric {
         let endpoints = self
             .rails
             .iter()
-            .map(|rail| RailEndpoint::open(rail, &self.profile));
+            .map(|rail| RailEndpoint::open(rail, &self.profile, &self.port_range));
         let port = endpoints.collect::<Result<_, _>>()?;
         Ok(PortId(self.ports.insert(port) as u32))
     }
@@ -258,6 +266,14 @@ impl Fabric for OfiFabric {
         if let Some(port) = self.ports.get_mut(route.port.0 as usize) {
             port[rail].remove_peer(&mut self.rails[rail], route.peer);
         }
+    }
+
+    fn way(&self, route: Route) -> Option<Way> {
+        let (port, rail) = (
+            self.ports.get(route.port.0 as usize)?,
+            usize::from(route.rail),
+        );
+        port.get(rail)?.way(&self.rails[rail], route.peer)
     }
 
     fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {

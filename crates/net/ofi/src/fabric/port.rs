@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use arrayvec::ArrayVec;
-use fabtrace_fabric::{Address, Error, MAX_RAILS, PeerId};
+use fabtrace_fabric::{Address, Error, MAX_RAILS, PeerId, PortRange, Way};
 use slab::Slab;
 
 use super::Rail;
@@ -33,8 +33,8 @@ struct Peer {
 }
 
 impl RailEndpoint {
-    pub(super) fn open(rail: &Rail, profile: &Profile) -> Result<Self, Error> {
-        let (endpoint, address) = profile.start(rail)?;
+    pub(super) fn open(rail: &Rail, profile: &Profile, ports: &PortRange) -> Result<Self, Error> {
+        let (endpoint, address) = ports.listen(|port| profile.start(rail, port))?;
         let socket = address::socket(&address).filter(|_| profile.quirks.is_tcp());
         Ok(Self {
             endpoint: Rc::new(endpoint),
@@ -66,6 +66,14 @@ impl RailEndpoint {
     #[inline]
     pub(super) fn handle(&self, peer: PeerId) -> Option<u64> {
         self.peers.get(peer.0 as usize).map(|peer| peer.handle)
+    }
+
+    pub(super) fn way(&self, rail: &Rail, peer: PeerId) -> Option<Way> {
+        Some(Way {
+            interface: rail.domain.info.domain(),
+            from: rail.domain.info.ip()?,
+            to: address::socket(&self.peers.get(peer.0 as usize)?.address)?,
+        })
     }
 
     /// Closes the endpoint, which no registration may be bound to, and forgets its peers.

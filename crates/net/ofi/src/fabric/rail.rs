@@ -35,9 +35,9 @@ impl Rail {
         })
     }
 
-    /// A new endpoint, not yet enabled.
-    pub(crate) fn endpoint(&self) -> Result<Endpoint, Error> {
-        Endpoint::open(&self.domain, &self.queue, &self.vector)
+    /// A new endpoint, not yet enabled. On tcp it listens on `port`, unless that is 0.
+    pub(crate) fn endpoint(&self, port: u16) -> Result<Endpoint, Error> {
+        Endpoint::open(&self.domain, port, &self.queue, &self.vector)
     }
 
     /// The handle of `address`, which is valid until the matching [`Self::forget`].

@@ -32,15 +32,22 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    /// Opens an endpoint that takes options but no transfers until [`Self::enable`].
+    /// Opens an endpoint that takes options but no transfers until [`Self::enable`]. With a
+    /// `port` other than 0, it listens there.
     pub(crate) fn open(
         domain: &Rc<Domain>,
+        port: u16,
         queue: &Rc<CompletionQueue>,
         peers: &Rc<AddressVector>,
     ) -> Result<Self, Error> {
-        // SAFETY: the entry opened the domain. The endpoint keeps it, and all that it is bound to.
+        let own = &domain.info;
+        let on_port = |ip| own.on_interface(&own.domain(), (ip, port).into());
+        let moved = own.ip().filter(|_| port != 0).map(on_port).transpose()?;
+        let info = moved.as_ref().unwrap_or(own);
+        // SAFETY: the entry is like the one that opened the domain, and the provider copies it. The
+        // endpoint keeps the domain, and all that it is bound to.
         let object = unsafe {
-            let object = domain.child("fi_endpoint", |ops| ops.endpoint, domain.info.as_raw())?;
+            let object = domain.child("fi_endpoint", |ops| ops.endpoint, info.as_raw())?;
             object.bind("fi_ep_bind", &queue.object, sys::FI_SEND | sys::FI_RECV)?;
             object.bind("fi_ep_bind", &peers.object, 0)?;
             object

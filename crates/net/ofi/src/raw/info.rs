@@ -130,34 +130,28 @@ impl Info {
         Ok(copy)
     }
 
-    /// A copy of a tcp entry, on the interface with this name and address.
-    pub(crate) fn on_interface(&self, name: &str, ip: IpAddr) -> Option<Self> {
-        let (copy, name) = (
-            Self::copy_of(self.library, Some(self)).ok()?,
-            CString::new(name).ok()?,
-        );
-        let address = socket2::SockAddr::from(SocketAddr::new(ip, 0));
+    /// A copy of a tcp entry, whose endpoints listen at `address` on the interface of this name.
+    pub(crate) fn on_interface(&self, name: &str, address: SocketAddr) -> Result<Self, Error> {
+        let copy = Self::copy_of(self.library, Some(self))?;
+        let name = CString::new(name).map_err(|error| Error::new("fi_dupinfo", error))?;
+        let format = match address {
+            SocketAddr::V4(_) => sys::FI_SOCKADDR_IN,
+            SocketAddr::V6(_) => sys::FI_SOCKADDR_IN6,
+        };
+        let address = socket2::SockAddr::from(address);
         let len = address.len() as usize;
+        let no_memory = || self.library.error("fi_dupinfo", libc::ENOMEM);
         // SAFETY: the copy is ours alone, and `fi_freeinfo` gives both fields to `free`.
         unsafe {
             let info = &mut *copy.as_raw();
-            libc::free(
-                ptr::replace(
-                    &raw mut (*info.domain_attr).name,
-                    libc::strdup(name.as_ptr()),
-                )
-                .cast(),
-            );
-            info.src_addr = NonNull::new(libc::realloc(info.src_addr, len))?.as_ptr();
+            let name = libc::strdup(name.as_ptr());
+            libc::free(ptr::replace(&raw mut (*info.domain_attr).name, name).cast());
+            let room = NonNull::new(libc::realloc(info.src_addr, len)).ok_or_else(no_memory)?;
+            info.src_addr = room.as_ptr();
             info.src_addr.copy_from(address.as_ptr().cast(), len);
-            info.src_addrlen = len;
-            info.addr_format = if ip.is_ipv4() {
-                sys::FI_SOCKADDR_IN
-            } else {
-                sys::FI_SOCKADDR_IN6
-            };
+            (info.src_addrlen, info.addr_format) = (len, format);
         }
-        Some(copy)
+        Ok(copy)
     }
 
     pub(super) fn library(&self) -> &'static Library {

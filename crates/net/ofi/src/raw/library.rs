@@ -73,9 +73,11 @@ impl Library {
     #[cold]
     pub(crate) fn error(&self, call: &'static str, code: c_int) -> Error {
         // SAFETY: `fi_strerror` gives a C string for any number.
-        Error::new(call, unsafe {
-            text((self.strerror)(code.saturating_abs()))
-        })
+        let detail = unsafe { text((self.strerror)(code.saturating_abs())) };
+        Error {
+            kind: Some(std::io::Error::from_raw_os_error(code.saturating_abs()).kind()),
+            ..Error::new(call, detail)
+        }
     }
 
     /// Turns a negative return value into an error.

@@ -193,12 +193,15 @@ impl Engine {
     /// Fails a connection for good, and ends its open requests.
     #[cold]
     pub(super) fn fail(&mut self, key: Key, cause: &Cause) {
-        let (dev, conn) = (self.dev(), &mut self.conns[key]);
+        let conn = &self.conns[key];
         if conn.failure.is_some() || conn.closed {
             return;
         }
+        let ends = self.way_of(conn.link, cause.rail);
+        let ends = ends.map(|way| format!(", {way}")).unwrap_or_default();
+        let (dev, conn) = (self.dev(), &mut self.conns[key]);
         let link = &mut self.links[conn.link];
-        let (fault, direction) = (cause.fault, conn.direction);
+        let (fault, direction) = (cause.own_fault(), conn.direction);
         let rail = cause.rail.unwrap_or(link.home_rail());
         let way = if direction == Direction::Send {
             "to"
@@ -206,7 +209,7 @@ impl Engine {
             "from"
         };
         let message = format!(
-            "the connection {way} {} failed on rail {rail}: {}",
+            "the connection {way} {} failed on rail {rail}{ends}: {}",
             link.identity, cause.detail
         );
         // An abort is the caller's own doing, and a dead peer takes many connections with it.

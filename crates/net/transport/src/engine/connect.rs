@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use fabtrace_fabric::Error as FabricError;
 use fabtrace_sink::event::{ConnOpen, Direction, Fault};
 
 use super::{Engine, SetUp};
@@ -20,6 +21,8 @@ pub(super) struct Listener {
     pub(super) arrived: VecDeque<Key>,
     /// From an `accept` that gives nothing until one that gives a connection.
     pub(super) accepting: Option<SetUp>,
+    /// Why this process has had to turn a peer away.
+    pub(super) failure: Option<FabricError>,
 }
 
 impl Engine {
@@ -33,6 +36,7 @@ impl Engine {
         let key = self.listeners.insert(Listener::default());
         let handle = Handle {
             address: self.lifelines.address(),
+            stack: self.lifelines.stack(),
             engine: self.id(),
             listener: key.bits(),
             rails: self.caps.rails,
@@ -58,6 +62,7 @@ impl Engine {
             .ok_or_else(|| Error::stale("listener"))?;
         if found.arrived.is_empty() {
             self.check_in_service("accept")?;
+            found.failure.clone().map_or(Ok(()), Err)?;
         }
         if !found
             .arrived
@@ -71,7 +76,9 @@ impl Engine {
             .arrived
             .front()
             .is_some_and(|&key| self.is_acceptable(key));
-        let Listener { arrived, accepting } = &mut self.listeners[listener];
+        let Listener {
+            arrived, accepting, ..
+        } = &mut self.listeners[listener];
         let accepted = arrived.pop_front_if(|_| ready);
         if accepted.is_none() {
             accepting.get_or_insert(SetUp::Since(self.now));

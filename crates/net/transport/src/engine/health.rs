@@ -45,6 +45,7 @@ impl Engine {
         }
         self.post_listed();
         self.search_for_stalls();
+        self.check_supply();
     }
 
     fn check_link(&mut self, key: Key) {
@@ -102,10 +103,7 @@ impl Engine {
     pub(super) fn on_report(&mut self, key: Key, arrived: [u64; MAX_RAILS]) {
         let timeout = self.config.timeout;
         if let Some(rail) = self.links[key].watch.report(arrived, self.now, timeout) {
-            let detail = format!(
-                "the rail has delivered nothing for {timeout:?}, though the peer is running"
-            );
-            self.give_up_link(key, Cause::new(Fault::RailDead, detail).on_rail(rail));
+            self.give_up_link(key, self.cause_of_silence(key, rail));
         }
     }
 
@@ -137,6 +135,10 @@ impl Engine {
     /// Stops using a link. Its connections fail once nothing more arrives.
     #[cold]
     pub(super) fn lose_link(&mut self, key: Key, new: Cause) {
+        let own = self.links[key].is_up().then(|| self.own_cause(key, &new));
+        if let Some(own) = own.flatten().filter(|own| *own != new) {
+            return self.give_up_link(key, own);
+        }
         let link = &mut self.links[key];
         match &mut link.health {
             Health::Up => {
@@ -152,8 +154,10 @@ impl Engine {
                     ..new
                 };
             }
-            Health::Draining { cause, .. } => cause.reported |= new.reported,
-            Health::Dead { .. } => {}
+            Health::Draining { cause, .. } if cause.is_provisional() => {
+                cause.reported = new.reported;
+            }
+            Health::Draining { .. } | Health::Dead { .. } => {}
         }
     }
 

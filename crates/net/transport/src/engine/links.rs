@@ -2,10 +2,11 @@
 
 use fabtrace_fabric::{Error as FabricError, Line, LineEvent, Loss, Route};
 use fabtrace_sink::event::Fault;
+use fabtrace_words::printable;
 
 use super::{Engine, MIN_PACKET, Op};
 use crate::error::Cause;
-use crate::link::{Link, MAX_WINDOW, MIN_WINDOW, Peer, Port};
+use crate::link::{Dialled, Link, MAX_WINDOW, MIN_WINDOW, Peer, Port};
 use crate::wire::{Handle, Hello, LineMessage};
 use crate::{Error, Identity, Key};
 
@@ -32,6 +33,8 @@ impl Engine {
         })?;
         let key = (self.new_link(handle.engine, handle.identity, handle.rails))
             .inspect_err(|_| self.lifelines.hang_up(line))?;
+        let Handle { address, stack, .. } = *handle;
+        self.links[key].dialled = Some(Dialled { address, stack });
         self.attach_line(key, line);
         Ok(key)
     }
@@ -218,12 +221,7 @@ impl Engine {
                     },
                     Some(key),
                 ) => {
-                    let detail = format!("the peer reports: {}", detail.as_str().escape_debug());
-                    let fault = if fault == Fault::Aborted {
-                        Fault::PeerClosed
-                    } else {
-                        fault
-                    };
+                    let detail = format!("the peer reports: {}", printable(detail.as_str()));
                     self.lose_link(
                         key,
                         Cause {
@@ -252,17 +250,7 @@ impl Engine {
         let Some(key) = self.hang_up(line) else {
             return;
         };
-        let cause = match loss {
-            Loss::Closed => Cause::new(
-                Fault::PeerDied,
-                "the peer's process has ended, or has closed its plugin",
-            ),
-            Loss::Unreachable(why) => Cause::new(
-                Fault::PeerUnreachable,
-                format_args!("the peer's host does not answer: {why}"),
-            ),
-        };
-        self.lose_link(key, cause);
+        self.lose_link(key, self.cause_of_loss(key, loss));
     }
 
     /// Forgets a lifeline, and returns its link.
@@ -311,7 +299,7 @@ impl Engine {
         let key = match known {
             Some(key) => key,
             None => (self.new_link(hello.from, hello.identity, hello.addresses.len() as u8))
-                .map_err(|error| Cause::new(Fault::Fabric, error))?,
+                .map_err(|error| self.on_no_link(error))?,
         };
         self.attach_line(key, line);
         Ok(key)
@@ -332,7 +320,7 @@ impl Engine {
             let peer = self
                 .fabric
                 .add_peer(port, rail, address)
-                .map_err(|error| Cause::fabric(&error, rail))?;
+                .map_err(|error| Cause::new(Fault::CannotConnect, error).on_rail(rail))?;
             link.routes.push(Route { port, rail, peer });
         }
         link.peer = Some(Peer {

@@ -8,6 +8,7 @@ mod inbox;
 mod links;
 mod memory;
 mod outbox;
+mod reach;
 mod recv;
 mod send;
 mod stall;
@@ -24,6 +25,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::connect::Listener;
 use self::links::LineState;
 use self::memory::Registration;
+use self::reach::Supply;
 use self::stall::SetUp;
 use crate::conn::Conn;
 use crate::link::{Link, Port, Waiter};
@@ -147,6 +149,7 @@ pub struct Engine {
     stalled: FxHashSet<Key>,
     /// Whether the port that all links share has been closed.
     retired: bool,
+    supply: Supply,
 
     ports: Slab<Port>,
     links: Slab<Link>,
@@ -207,6 +210,7 @@ impl Engine {
             running_time: Duration::ZERO,
             stalled: FxHashSet::default(),
             retired: false,
+            supply: Supply::default(),
             ports: Slab::new(0),
             links: Slab::new(seed(1)),
             peers: FxHashMap::default(),

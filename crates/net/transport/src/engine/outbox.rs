@@ -1,6 +1,6 @@
 //! Handing packets and RDMA operations to the fabric, and retrying what it refuses.
 
-use fabtrace_fabric::Refusal;
+use fabtrace_fabric::{Refusal, Write};
 use fabtrace_sink::event::WriteSegmentStart;
 
 use super::{Engine, OnDone, Op};
@@ -161,7 +161,7 @@ impl Engine {
             }
             link.credits.sent();
             link.packets_out += 1;
-            link.watch.rails[usize::from(rail)].sent += 1;
+            link.watch.rails[usize::from(rail)].post(len, true);
         }
     }
 
@@ -217,7 +217,7 @@ impl Engine {
                 let posted = self.fabric.post_write(route, write, op.bits());
                 self.events.advance();
                 if posted.is_ok() {
-                    self.segment_posted(send, rail, write.immediate.is_some());
+                    self.segment_posted(send, rail, &write);
                     if let Some(stated) = notice.filter(|notice| notice.landed == 0) {
                         self.sends[send].outstanding += 1;
                         self.queue_notice(send, stated);
@@ -275,13 +275,14 @@ impl Engine {
         }
     }
 
-    fn segment_posted(&mut self, key: Key, rail: u8, has_immediate: bool) {
-        let send = &mut self.sends[key];
+    fn segment_posted(&mut self, key: Key, rail: u8, write: &Write) {
+        let (send, has_immediate) = (&mut self.sends[key], write.immediate.is_some());
+        let conn = &mut self.conns[send.transfer.conn];
         if has_immediate {
-            let conn = &mut self.conns[send.transfer.conn];
             conn.carried += 1;
-            self.links[conn.link].watch.rails[usize::from(rail)].sent += 1;
         }
+        let counts = &mut self.links[conn.link].watch.rails[usize::from(rail)];
+        counts.post(write.source.len(), has_immediate);
         send.unposted -= 1;
         if send.unposted == 0 {
             self.set_wait(key, None);

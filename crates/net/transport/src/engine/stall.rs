@@ -206,7 +206,10 @@ impl Engine {
             );
             return;
         };
-        let peer = self.links[self.conns[conn].link].identity;
+        let link = self.conns[conn].link;
+        let (peer, way) = (self.links[link].identity, self.way_of(link, Some(rail)));
+        let way = way.filter(|_| stall.reason == WaitFor::Connect);
+        let way = way.map(|way| format!(", {way}")).unwrap_or_default();
         let what = match (stall.reason, stall.direction) {
             (WaitFor::Connect, Direction::Send) => "a connect to",
             (WaitFor::Connect, _) => "an accept from",
@@ -220,6 +223,8 @@ impl Engine {
             WaitFor::BackPressure => "room in the fabric's queue",
             WaitFor::Wire | WaitFor::Unknown => "the fabric to deliver it",
         };
-        tracing::warn!("stall: {what} {peer} on rail {rail} has waited {age:.1?} for {awaited}");
+        tracing::warn!(
+            "stall: {what} {peer} on rail {rail} has waited {age:.1?} for {awaited}{way}"
+        );
     }
 }

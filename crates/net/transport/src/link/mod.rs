@@ -5,6 +5,7 @@ mod linger;
 mod watch;
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -12,7 +13,7 @@ use fabtrace_fabric::{Buffer, Line, MAX_RAILS, Packet, PortId, Remote, Route, Wr
 
 pub(crate) use credits::{Credits, MAX_WINDOW, MIN_WINDOW};
 pub(crate) use linger::Linger;
-pub(crate) use watch::Watch;
+pub(crate) use watch::{Silence, Watch};
 
 use crate::error::Cause;
 use crate::pool::Pool;
@@ -43,6 +44,13 @@ pub(crate) struct Peer {
     pub(crate) immediate: bool,
     /// Whether it ever sends eagerly.
     pub(crate) eager: bool,
+}
+
+/// What the handle said, with which we dialled the peer.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Dialled {
+    pub(crate) address: SocketAddr,
+    pub(crate) stack: u16,
 }
 
 /// Who waits for a packet to leave.
@@ -137,6 +145,7 @@ pub(crate) struct Link {
     /// The peer engine's id.
     pub(crate) engine: u64,
     pub(crate) identity: Identity,
+    pub(crate) dialled: Option<Dialled>,
     pub(crate) peer: Option<Peer>,
     pub(crate) port: Key,
     pub(crate) routes: ArrayVec<Route, MAX_RAILS>,
@@ -187,6 +196,7 @@ impl Link {
         Self {
             engine,
             identity,
+            dialled: None,
             peer: None,
             port,
             routes: ArrayVec::new(),

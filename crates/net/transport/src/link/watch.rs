@@ -9,17 +9,30 @@ use std::time::Duration;
 use fabtrace_fabric::MAX_RAILS;
 
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A transfer of up to this size fits the least MTU that IPv6 allows, with its headers.
+const SMALL: usize = 1100;
+
+/// When a rail that delivers nothing stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Silence {
+    FromTheStart,
+    /// Small transfers have arrived, but no larger one.
+    AtFirstLarge,
+    Later,
+}
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct RailCounts {
     /// Our packets and immediates that were posted, and the peer's that have arrived.
-    pub(crate) sent: u64,
+    sent: u64,
     pub(crate) arrived: u64,
     /// Our RDMA operations that are queued or posted, and all our operations that have ended.
     pub(crate) pending: u32,
     pub(crate) completed: u64,
     /// Whether a packet is refused or incomplete.
     pub(crate) unsent: bool,
+    /// How much of `sent` came before the first large transfer.
+    before_large: Option<u64>,
     /// How much of `sent` the peer has confirmed.
     confirmed: u64,
     /// `completed` at the last report, and whether it was behind then.
@@ -29,6 +42,23 @@ pub(crate) struct RailCounts {
 }
 
 impl RailCounts {
+    /// Notes a transfer that was posted. The peer counts a packet, and a write with an immediate.
+    #[inline]
+    pub(crate) fn post(&mut self, len: usize, is_counted: bool) {
+        if len > SMALL {
+            self.before_large.get_or_insert(self.sent);
+        }
+        self.sent += u64::from(is_counted);
+    }
+
+    pub(crate) fn silence(&self) -> Silence {
+        match self.before_large {
+            _ if self.confirmed == 0 => Silence::FromTheStart,
+            Some(small) if self.confirmed == small => Silence::AtFirstLarge,
+            _ => Silence::Later,
+        }
+    }
+
     fn is_behind(&self) -> bool {
         self.pending > 0 || self.unsent || self.confirmed < self.sent
     }
@@ -98,6 +128,20 @@ fn interval(timeout: Duration) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_silence_that_begins_with_the_first_large_transfer_points_at_the_mtu() {
+        let mut watch = Watch::default();
+        for len in [64, SMALL, SMALL + 1, 64, 1 << 20] {
+            watch.rails[0].post(len, true);
+        }
+        let silences = [0, 1, 2, 3].map(|arrived| {
+            watch.report([arrived; _], Duration::ZERO, Duration::MAX);
+            watch.rails[0].silence()
+        });
+        use Silence::*;
+        assert_eq!(silences, [FromTheStart, Later, AtFirstLarge, Later]);
+    }
 
     #[test]
     fn a_rail_that_was_idle_gets_its_whole_timeout() {

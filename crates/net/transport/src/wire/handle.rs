@@ -24,10 +24,11 @@ struct Raw {
     process: u64,
     pid: u32,
     rank: i32,
-    dev: u16,
+    stack: u16,
+    dev: u8,
     rails: u8,
     /// Linux allows a host name 64 bytes.
-    host: [u8; 65],
+    host: [u8; 64],
     checksum: u32,
 }
 
@@ -46,6 +47,10 @@ impl Raw {
 pub struct Handle {
     /// Where its engine's lifelines are dialled.
     pub address: SocketAddr,
+    /// Which hosts mean the listener by that address: see [`Lifelines::stack`].
+    ///
+    /// [`Lifelines::stack`]: fabtrace_fabric::Lifelines::stack
+    pub stack: u16,
     /// Its engine's random id, without which a dialler is turned away.
     pub engine: u64,
     /// The listener within that engine.
@@ -73,7 +78,8 @@ impl Handle {
             process: self.identity.process,
             pid: self.identity.pid,
             rank: self.identity.rank,
-            dev: self.identity.dev as u16,
+            stack: self.stack,
+            dev: self.identity.dev as u8,
             rails: self.rails,
             host: padded(self.identity.host.as_str().as_bytes()),
             checksum: 0,
@@ -101,6 +107,7 @@ impl Handle {
         } = raw;
         Ok(Self {
             address: SocketAddr::new(Ipv6Addr::from(raw.ip).to_canonical(), raw.port),
+            stack: raw.stack,
             engine: raw.engine,
             listener: raw.listener,
             rails: raw.rails,

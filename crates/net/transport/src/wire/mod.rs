@@ -13,7 +13,7 @@ pub use immediate::Immediate;
 pub use line::{Hello, LineMessage};
 
 /// The version of every format in this module. Peers must have the same.
-pub const VERSION: u16 = 2;
+pub const VERSION: u16 = 3;
 
 const MAGIC: [u8; 4] = *b"FTrc";
 

@@ -91,6 +91,7 @@ fn handle() -> Handle {
         host: "node-1".into(),
     };
     Handle {
+        stack: 0x1234,
         address: "127.0.0.1:4000".parse().unwrap(),
         engine: 7,
         listener: 8,

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use fabtrace_examine::Lookout;
 use fabtrace_settings::Loaded;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use child::{Child, Waited};
 pub(crate) use environment::{Halves, environment};
@@ -65,6 +66,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         .envs(evidence.launch().variables())
         .envs(args.sinks.map(|sinks| ("FABTRACE_SINKS", sinks)));
 
+    if halves == Halves::Both {
+        raise_descriptor_limit();
+    }
+
     let mut child = match Child::spawn(&mut command) {
         Ok(child) => child,
         Err(error) => {
@@ -97,4 +102,14 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         or_warn(evidence.explain(&mut io::stderr()));
     }
     child::exit_like(child.reap()?)
+}
+
+/// The transport takes descriptors for each peer, and the usual soft limit is 1,024. Some programs
+/// close every possible descriptor before they start another, so it is not raised without bound.
+fn raise_descriptor_limit() {
+    const AMPLE: u64 = 1 << 20;
+    let limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.map_or(AMPLE, |hard| hard.min(AMPLE));
+    let current = limit.current.map(|soft| soft.max(wanted));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
 }

@@ -1,7 +1,7 @@
 //! Data that both ends are ready for, and that does not arrive.
 
 use super::waits::{Awaited, Hang, Wait};
-use crate::checks::links::PATH_ADVICE;
+use crate::checks::links::STUCK_ADVICE;
 use crate::job::{Job, Who};
 use crate::summary::{End, Open};
 use crate::{Finding, Kind, Seconds, stats, words};
@@ -91,7 +91,7 @@ impl<'a> Hang<'a> {
         };
         let pairs = (paths.iter())
             .map(|p| format!("{} to {}", job.short_name(p.from), job.short_name(p.to)));
-        let finding = Finding::new(Kind::StuckRail, summary, PATH_ADVICE)
+        let finding = Finding::new(Kind::StuckRail, summary, STUCK_ADVICE)
             .blaming(culprit)
             .because(format!(
                 "Stuck while both ends ran: {}.",

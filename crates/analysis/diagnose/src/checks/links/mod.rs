@@ -14,7 +14,10 @@ pub(crate) use compare::Comparison;
 use crate::Finding;
 use crate::job::Job;
 
-pub(super) const PATH_ADVICE: &str = "Check the NIC's link speed and error counters at both ends, \
+pub(super) const STUCK_ADVICE: &str = "If the path has worked before, check the NIC's link and error \
+    counters at both ends, then the cables and switch ports between them. If not, check routes, \
+    firewalls and the MTU, as `fabtrace check` does.";
+const PATH_ADVICE: &str = "Check the NIC's link speed and error counters at both ends, \
     then the cables and switch ports between them.";
 
 /// Every path that could be compared, and the findings.
