@@ -1,13 +1,13 @@
 //! Copies the live file to `FABTRACE_DIR` when there is trouble, and settles it at the end.
 
 use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
 use fabtrace_dispatch::{Context, clock};
 use fabtrace_records::{Depth, EXTENSION, LiveFile, Liveness, Reason, Recording, leftovers};
-use fabtrace_rundir::RunDir;
 
 use crate::cores::CoreWaits;
 use crate::tap::StalledSetUps;
@@ -27,9 +27,7 @@ pub(super) enum Command {
 }
 
 pub(super) struct Copier {
-    file: LiveFile,
-    /// After `file`, whose path leads through it.
-    run_dir: RunDir,
+    file: Arc<LiveFile>,
     stem: String,
     dir: PathBuf,
     /// How many errors and stalls the copies so far cover.
@@ -46,16 +44,10 @@ pub(super) struct Copier {
 }
 
 impl Copier {
-    pub(super) fn new(
-        context: &Context,
-        run_dir: RunDir,
-        file: LiveFile,
-        set_ups: StalledSetUps,
-    ) -> Self {
+    pub(super) fn new(context: &Context, file: Arc<LiveFile>, set_ups: StalledSetUps) -> Self {
         let dir = &context.settings.dir;
         Self {
             file,
-            run_dir,
             stem: context.file_stem(),
             // The host may change its directory later.
             dir: path::absolute(dir).unwrap_or_else(|_| dir.clone()),
@@ -78,7 +70,10 @@ impl Copier {
                 cores_due = Instant::now() + CORES_EVERY;
             }
             match inbox.try_recv() {
-                Ok(Command::Flush(_done)) => self.copy_if_due(true),
+                Ok(Command::Flush(_done)) => {
+                    self.file.renew();
+                    self.copy_if_due(true);
+                }
                 Ok(Command::Stop(_done)) => return self.finish(),
                 Err(TryRecvError::Disconnected) => return self.finish(),
                 Err(TryRecvError::Empty) => {
@@ -122,19 +117,22 @@ impl Copier {
 
     /// The run folder comes first, as `FABTRACE_DIR` may be slow.
     fn finish(mut self) {
+        // If the folder has gone for good, there is nothing to settle in it.
+        let _ = self.file.restore();
+        let run_dir = self.file.run_dir();
         let last = self.read(Reason::Exit, Depth::Tables).ok();
         let Some(last) = last.filter(|last| last.moment.liveness == Liveness::Exited) else {
             self.file.remove();
-            leftovers::sweep_notes(&self.run_dir);
+            leftovers::sweep_notes(&run_dir);
             return self.copy_if_due(true);
         };
         if last.is_troubled() {
             self.file.keep();
         } else {
             // A note that cannot be written is only a clue less.
-            let _ = last.save(&self.run_dir.entry(self.name(Reason::Exit)));
+            let _ = last.save(&run_dir.entry(self.name(Reason::Exit)));
             self.file.remove();
-            leftovers::sweep_notes(&self.run_dir);
+            leftovers::sweep_notes(&run_dir);
         }
         if last.is_troubled() || last.moment.stalls > 0 {
             self.copy(Reason::Exit);

@@ -1,13 +1,14 @@
 //! The flight recorder: keeps the latest events and all open work in a live file.
 //!
-//! The threads that emit events write the file themselves. The sink has two more. One only beats.
-//! The other does all the I/O, so that a stuck file server cannot make a healthy process look
-//! frozen.
+//! The threads that emit events write shared memory themselves. The sink has two more. One beats,
+//! and looks after the file in the run folder, which is local. The other does all other I/O, so that
+//! a stuck file server cannot make a healthy process look frozen.
 
 #![forbid(unsafe_code)]
 
 mod copier;
 mod cores;
+mod keeper;
 mod tap;
 
 use std::sync::{Arc, mpsc};
@@ -21,6 +22,7 @@ use fabtrace_rundir::RunDir;
 use fabtrace_sink::Interest;
 
 use self::copier::{Command, Copier};
+use self::keeper::Keeper;
 use self::tap::{RecorderTap, StalledSetUps};
 
 struct Recorder {
@@ -35,21 +37,22 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     let dir = RunDir::create(&fabtrace_rundir::locate(&context.settings))
         .map_err(|error| StartError::new(error, "set FABTRACE_RUN_DIR to a folder of your own"))?;
     leftovers::prune(&dir);
-    let file = create_file(context, &dir)?;
+    let file = Arc::new(create_file(context, &dir)?);
     let store = Arc::clone(file.store());
 
     let (beating, ended) = mpsc::channel::<()>();
-    let heart = Arc::clone(&store);
+    let (heart, mut keeper) = (Arc::clone(&store), Keeper::new(Arc::clone(&file)));
     let beat = move || {
         while ended.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
             heart.beat(clock::now_ns(), clock::wall_ns());
+            keeper.tend();
         }
     };
     spawn("fabtrace-beat", beat).map_err(StartError::no_thread)?;
 
     let (commands, inbox) = mpsc::channel();
     let set_ups = StalledSetUps::default();
-    let copier = Copier::new(context, dir, file, set_ups.clone());
+    let copier = Copier::new(context, file, set_ups.clone());
     let copy = move || {
         copier.run(&inbox);
         drop(beating);

@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::layout::{checksum, header};
+use crate::layout::{self, checksum, header};
 use crate::{file, liveness};
 
 /// The end of a process, as it was seen from outside.
@@ -36,12 +36,18 @@ impl Ending {
 /// The kernel drops the lock before it tells the parent, so the first rank to die is seen before a
 /// launcher can end the others.
 pub fn watch_for_end(path: &Path, pid: u32) -> io::Result<()> {
-    let file = File::options().read(true).write(true).open(path)?;
+    let open = || File::options().read(true).write(true).open(path);
+    let mut file = open()?;
     let birth = birth(&file)?;
     if liveness::is_held(&file) != Some(true) {
         return Ok(());
     }
     file.lock_shared()?;
+    // A process whose file was removed or cut puts a new one there before it lets go of the old.
+    while !fabtrace_rundir::is_named(&file, path) {
+        file = open()?;
+        file.lock_shared()?;
+    }
     let wall_ns = file::wall_ns();
     let status = match liveness::stat(pid, birth) {
         Some(stat) if !stat.is_ending => return Ok(()),
@@ -65,5 +71,5 @@ fn birth(file: &File) -> io::Result<u64> {
 }
 
 fn offset(word: usize) -> u64 {
-    (word * size_of::<u64>()) as u64
+    layout::bytes(word) as u64
 }

@@ -14,11 +14,10 @@ use rustix::fs::OFlags;
 use tempfile::NamedTempFile;
 
 use crate::dump::{self, DUMP_MAGIC};
-use crate::layout::{self, LIVE_MAGIC, header};
-use crate::shared::cell;
+use crate::layout::{self, LIVE_MAGIC};
 use crate::shared::mapping::Mapping;
 use crate::write::{Store, Writer};
-use crate::{EXTENSION, Liveness, Recording, live, liveness};
+use crate::{EXTENSION, Liveness, Recording, source};
 
 /// No larger file is read, and no dump that unpacks to more.
 pub(crate) const MAX_FILE_BYTES: u64 = 1 << 30;
@@ -41,6 +40,12 @@ pub enum LoadError {
     /// Not even its process can be told.
     #[error("it is cut short or damaged before it names its process")]
     Damaged,
+    /// It only names a segment, which cannot be reached.
+    #[error(
+        "its folder had no room for a copy, and its shared memory is gone or out of reach; run \
+         `fabtrace snapshot` in the job's container"
+    )]
+    Elsewhere,
     /// It exceeds the reader's limits.
     #[error("it holds more than the reader's limits of 1 GiB and 2 million table entries")]
     TooLarge,
@@ -152,27 +157,6 @@ fn load(path: &Path, depth: Depth) -> Result<Recording, LoadError> {
         Ok(version) if version > known => Err(LoadError::Newer(version, known)),
         Ok(_) if metadata.len() > MAX_FILE_BYTES => Err(LoadError::TooLarge),
         Ok(_) if magic == DUMP_MAGIC => dump::read(BufReader::new(file), depth),
-        Ok(_) => load_live(&file, depth),
+        Ok(_) => source::load(&file, depth),
     }
-}
-
-fn load_live(file: &File, depth: Depth) -> Result<Recording, LoadError> {
-    // Asked first: if the writer is dead by now, what is read next is final.
-    let (held, taken_wall_ns) = (liveness::is_held(file), wall_ns());
-    let mapping = Mapping::read_only(file)?;
-    let words = mapping.words();
-    let mut recording = live::read(words, depth)?;
-    let place = liveness::place(file)?;
-    if let Some(held) = held
-        && cell::load(&words[header::PLACE..][..place.len()]) == place
-    {
-        let (moment, birth) = (&mut recording.moment, cell::acquire(&words[header::BIRTH]));
-        moment.taken_wall_ns = moment.taken_wall_ns.max(taken_wall_ns);
-        moment.liveness = match moment.liveness {
-            Liveness::Exited => Liveness::Exited,
-            _ if held => liveness::of_holder(recording.process.pid, birth),
-            _ => Liveness::Dead,
-        };
-    }
-    Ok(recording)
 }

@@ -25,6 +25,10 @@ pub(crate) mod header {
     /// The wall clock less the event clock. Unlike a second time, it fits any recent heartbeat.
     pub(crate) const WALL_OFFSET_NS: usize = 8;
     pub(crate) const EXITED: usize = 9;
+    /// In their place, later versions have two words that name the segment, if there is one,
+    pub(crate) const SEGMENT: usize = 6;
+    /// and one that counts up before and after each renewal of the file.
+    pub(crate) const RENEWALS: usize = 8;
     pub(crate) const ERRORS: usize = 10;
     pub(crate) const STALLS: usize = 11;
     pub(crate) const UNFINISHED: usize = 12;
@@ -192,6 +196,16 @@ impl TableId {
             }
         }
     }
+}
+
+/// The size of this many words.
+pub(crate) const fn bytes(words: usize) -> usize {
+    words * size_of::<u64>()
+}
+
+/// The whole words among these bytes.
+pub(crate) fn words(bytes: &[u8]) -> impl Iterator<Item = u64> {
+    (bytes.as_chunks().0.iter()).map(|&word| u64::from_le_bytes(word))
 }
 
 /// Divides a file of `words` among the tables.

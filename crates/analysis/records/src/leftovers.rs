@@ -1,4 +1,4 @@
-//! Keeps what ended processes leave in the run folder within bounds.
+//! Keeps what ended processes leave in the run folder and in shared memory within bounds.
 //!
 //! Any number of processes may do this at once, and a failure here harms nothing.
 
@@ -11,17 +11,20 @@ use std::time::Duration;
 use fabtrace_rundir::RunDir;
 
 use crate::file::{self, UNFINISHED};
-use crate::{CLUES_EXTENSION, EXTENSION, Liveness, Recording, liveness};
+use crate::segment::{Home, Segment};
+use crate::{CLUES_EXTENSION, Depth, EXTENSION, Liveness, Recording, live, liveness};
 
 const MAX_FILES: usize = 32;
 const MAX_BYTES: u64 = 1 << 30;
-/// NCCL needs shared memory too, and a container may have little.
-const MAX_SHARE_OF_FILE_SYSTEM: u64 = 4;
+/// Of the room that the job has not taken. NCCL needs shared memory too.
+const MAX_SHARE_OF_ROOM: u64 = 8;
+/// How long a segment stays if its run folder may be in another mount namespace.
+const UNSEEN_FOR: Duration = Duration::from_secs(24 * 3600);
 /// No file takes this long to make.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 /// Removes the oldest files of ended processes, until the rest are within the bounds, and the clues
-/// that have no record left.
+/// and segments that have no file left.
 pub fn prune(dir: &RunDir) {
     let ended = |extension| {
         let paths = dir.files(extension).unwrap_or_default().into_iter();
@@ -29,13 +32,13 @@ pub fn prune(dir: &RunDir) {
     };
     let mut files: Vec<_> = ended(EXTENSION).collect();
     files.sort_by_key(|(metadata, _)| Reverse((metadata.mtime(), metadata.mtime_nsec())));
-    let budget = match dir.capacity() {
-        0 => MAX_BYTES,
-        capacity => MAX_BYTES.min(capacity / MAX_SHARE_OF_FILE_SYSTEM),
-    };
+    let taken = |file: &fs::Metadata| file.blocks().saturating_mul(512);
+    let room = (files.iter().map(|(file, _)| taken(file)))
+        .fold(fabtrace_rundir::room(&dir.entry("")), u64::saturating_add);
+    let budget = MAX_BYTES.min(room / MAX_SHARE_OF_ROOM);
     let mut bytes = 0_u64;
     for (newer, (metadata, path)) in files.iter().enumerate() {
-        bytes = bytes.saturating_add(metadata.len());
+        bytes = bytes.saturating_add(taken(metadata));
         if newer >= MAX_FILES || bytes > budget {
             let _ = fs::remove_file(path);
         }
@@ -53,6 +56,37 @@ pub fn prune(dir: &RunDir) {
             let _ = fs::remove_file(path);
         }
     }
+    prune_segments();
+}
+
+/// Removes the segments of ended processes whose files have gone, from whichever run folder, and
+/// then the oldest of the others until they are within the bound.
+pub fn prune_segments() {
+    let mut kept = Vec::new();
+    for (segment, home, memory) in Segment::abandoned() {
+        let tables = live::read(memory.words(), Depth::Tables);
+        let ended_ns = tables.map_or(0, |tables| tables.moment.heartbeat_wall_ns);
+        let age = Duration::from_nanos(file::wall_ns().saturating_sub(ended_ns));
+        match has_file(&home).unwrap_or(age < UNSEEN_FOR) {
+            true => kept.push((ended_ns, segment, memory)),
+            false => segment.remove(),
+        }
+    }
+    kept.sort_by_key(|&(ended_ns, ..)| Reverse(ended_ns));
+    let mut bytes = 0;
+    for (_, segment, memory) in kept {
+        bytes += size_of_val(memory.words()) as u64;
+        if bytes > MAX_BYTES {
+            segment.remove();
+        }
+    }
+}
+
+/// Whether a segment's file exists, if its file system can be seen from here.
+fn has_file(home: &Home) -> Option<bool> {
+    let found = |path| Some((path, fs::metadata(path).ok()?));
+    let (nearest, metadata) = home.path.ancestors().find_map(found)?;
+    (metadata.dev() == home.device).then_some(nearest == home.path)
 }
 
 fn of_ended_process(path: &Path) -> Option<fs::Metadata> {

@@ -1,8 +1,9 @@
 //! The formats of the recorder's files, with their writer and their reader.
 //!
-//! A process writes a *live file* from the threads that emit its events, through a [`Writer`] for
-//! each source. Any process may read that file at any instant, also after its writer was killed, as
-//! a [`Recording`]. A *dump* is a recording saved compactly.
+//! A process writes its record from the threads that emit its events, through a [`Writer`] for each
+//! source, into a *segment* of shared memory. Its *live file* names the segment and holds a copy.
+//! Any process may read that file at any instant, also after its writer was killed, as a
+//! [`Recording`]. A *dump* is a recording saved compactly.
 
 mod beat;
 mod digest;
@@ -17,7 +18,10 @@ mod liveness;
 mod pace;
 mod recording;
 mod records;
+mod room;
+mod segment;
 mod shared;
+mod source;
 pub mod varint;
 mod write;
 
@@ -31,7 +35,8 @@ pub use host::{Copied, Dump, snapshot, survey};
 pub use pace::{Pace, Pacer, REST_CLASSES, SEEN_CLASS};
 pub use recording::*;
 pub use records::Records;
-pub use write::{LiveFile, Store, Writer};
+pub use room::run_folder_hazard;
+pub use write::{LiveFile, Remains, Store, Writer};
 
 /// How often a running process shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_millis(100);

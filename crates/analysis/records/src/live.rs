@@ -19,8 +19,8 @@ use crate::shared::ring;
 use crate::shared::ring::LINE_WORDS;
 use crate::shared::table::Region;
 use crate::{
-    Communicator, Connection, Counters, Depth, Digest, Ending, Gap, Liveness, LoadError, Loss,
-    Moment, Part, Recording, Records, Request, Timed, Total, series,
+    Communicator, Connection, Counters, Depth, Digest, Gap, Liveness, LoadError, Loss, Moment,
+    Part, Recording, Records, Request, Timed, Total, series,
 };
 
 /// A busy cell is whole again within nanoseconds, unless its writer lost the CPU or died.
@@ -173,7 +173,6 @@ impl Reader<'_> {
             started_ns: beat.started_ns,
             heartbeat_ns: beat.time_ns,
             heartbeat_wall_ns: beat.wall_ns,
-            ending: Ending::unpack([0, 1].map(|at| self.word(header::ENDING + at))),
             overwritten_ns: self.word(header::OVERWRITTEN_NS),
             errors: self.word(header::ERRORS),
             stalls: self.word(header::STALLS),

@@ -5,17 +5,21 @@
 
 #![forbid(unsafe_code)]
 
+mod logind;
+
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 
 use fabtrace_guest::fork::Private;
 use fabtrace_settings::Settings;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::geteuid;
+
+pub use logind::is_emptied_at_logout;
 
 /// Where the run folder is, under these settings.
 pub fn locate(settings: &Settings) -> PathBuf {
@@ -34,6 +38,23 @@ pub fn files_in(dir: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
     }
     paths.sort();
     Ok(paths)
+}
+
+/// Whether `path` leads to this open file or folder.
+pub fn is_named(file: &File, path: &Path) -> bool {
+    let identity = |found: fs::Metadata| (found.dev(), found.ino());
+    let (own, named) = (file.metadata(), fs::metadata(path));
+    own.is_ok_and(|own| named.is_ok_and(|named| identity(own) == identity(named)))
+}
+
+/// The bytes that are free where `dir` is or would be made. There is no bound to them in a file
+/// system that names no size.
+pub fn room(dir: &Path) -> u64 {
+    let dir = path::absolute(dir).unwrap_or_default();
+    let system = dir.ancestors().find_map(|it| rustix::fs::statvfs(it).ok());
+    (system.filter(|system| system.f_blocks > 0)).map_or(u64::MAX, |system| {
+        system.f_bavail.saturating_mul(system.f_frsize)
+    })
 }
 
 /// A run folder that no other user owns, and that is not open to all.
@@ -63,11 +84,22 @@ impl RunDir {
         };
         Ok(Self {
             handle: open().map_err(|error| explain("use", path, &error))?,
-            path: path.to_owned(),
+            // The process may change its directory later.
+            path: path::absolute(path)?,
         })
     }
 
-    /// The folder's name, for messages.
+    /// Opens the folder that now has its name, making it if it is missing.
+    pub fn reopen(&self) -> io::Result<Self> {
+        Self::create(&self.path)
+    }
+
+    /// Whether its name still leads to it.
+    pub fn is_in_place(&self) -> bool {
+        is_named(&self.handle, &self.path)
+    }
+
+    /// The folder's absolute name.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -85,11 +117,6 @@ impl RunDir {
         let user = geteuid().as_raw();
         paths.retain(|path| fs::symlink_metadata(path).is_ok_and(|file| file.uid() == user));
         Ok(paths)
-    }
-
-    /// The size of the file system that holds the folder; 0 if it has no fixed one.
-    pub fn capacity(&self) -> u64 {
-        rustix::fs::fstatvfs(&*self.handle).map_or(0, |fs| fs.f_blocks.saturating_mul(fs.f_frsize))
     }
 }
 

@@ -96,6 +96,18 @@ fn training_rank() -> Vec<(u64, Event)> {
     events
 }
 
+/// It is from a rank of `fabtrace demo` in a small `/dev/shm`, and its segment is long gone.
+#[test]
+fn a_file_that_names_a_segment_and_holds_only_tables_is_still_read() {
+    let packed = include_bytes!("../samples/live-v2-tables.ftrec.zlib");
+    let sample = load(&decompress_to_vec_zlib(packed).unwrap()).unwrap();
+    assert_eq!(sample.process.host.as_str(), "node-7");
+    assert_eq!((sample.records.len(), &sample.gaps[..]), (0, &[][..]));
+    assert_eq!(sample.moment.overwritten_ns, sample.moment.heartbeat_ns);
+    assert_eq!(sample.latest[0].event.func, Func::AllReduce);
+    assert_eq!(sample.connections.len(), 2);
+}
+
 #[test]
 fn version_2_is_still_read() {
     let timed = |(time_ns, event)| Record {

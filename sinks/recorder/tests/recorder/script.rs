@@ -194,6 +194,7 @@ impl Process {
     }
 
     pub(crate) fn live_bytes(&self) -> Vec<u8> {
+        self.context.hub.flush(soon());
         fs::read(self.live_path()).unwrap()
     }
 

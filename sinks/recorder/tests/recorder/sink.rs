@@ -12,6 +12,7 @@ use fabtrace_sink::event::WaitFor;
 use fabtrace_testkit::{Warnings, soon};
 use support::wait_for;
 
+use crate::damage::load;
 use crate::script::{Process, emit, event, open, send, troubled_rank};
 
 #[test]
@@ -38,6 +39,20 @@ fn a_copy_made_with_cp_does_not_claim_that_the_process_is_dead() {
         (moment.liveness, moment.silence_ns()),
         (Liveness::Unknown, 0)
     );
+}
+
+#[test]
+fn the_file_itself_holds_all_that_the_segment_does_as_the_ring_turns() {
+    let process = Process::recording();
+    let mut source = process.emit(troubled_rank());
+    for sends in [0..1, 1..100, 100..20_000, 20_000..20_001] {
+        emit(&mut source, sends.flat_map(|msg| send(3, msg)));
+        let (mut copy, live) = (load(&process.live_bytes()).unwrap(), process.live());
+        assert_eq!(copy.moment.overwritten_ns, live.moment.overwritten_ns);
+        // Heartbeats go on between the readings.
+        (copy.moment, copy.paces) = (live.moment, live.paces.clone());
+        assert_eq!(copy, live);
+    }
 }
 
 #[test]

@@ -9,6 +9,10 @@ const EMPTY: u64 = 0;
 const WRITING: u64 = 1;
 const FULL: u64 = 2;
 
+/// The versions that the copy of a cell is given. Neither is that of a cell that was never written.
+pub(crate) const FILLED: u64 = (STATE + 1) | FULL;
+pub(crate) const EMPTIED: u64 = (STATE + 1) | EMPTY;
+
 /// What a reader found in a cell.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Found<T> {

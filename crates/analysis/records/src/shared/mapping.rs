@@ -1,36 +1,72 @@
 //! Mapped memory, seen only as atomic words.
+//!
+//! No file is ever mapped. Anyone who may write a file can cut it short, and the next access to the
+//! lost pages would then raise SIGBUS.
 
-use std::fs::File;
 use std::io;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
 
+use super::sysv::{Access, Attachment, SegmentId};
+
 const _: () = assert!(cfg!(target_endian = "little"), "files are little-endian");
 
 #[derive(Debug)]
-pub(crate) struct Mapping(MmapRaw);
+pub(crate) struct Mapping {
+    start: *const AtomicU64,
+    len: usize,
+    owner: Owner,
+}
+
+/// What unmaps the memory when it is dropped.
+#[derive(Debug)]
+#[expect(dead_code, reason = "an owner is only dropped")]
+enum Owner {
+    Anonymous(MmapRaw),
+    Segment(Attachment),
+}
+
+// SAFETY: the memory belongs to no thread, and is reached only through atomics.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Maps a file whose blocks are all allocated, and takes its page faults now.
-    pub(crate) fn shared(file: &File) -> io::Result<Self> {
-        MmapOptions::new().populate().map_raw(file).map(Self)
-    }
-
-    /// Maps a file that must then see nothing but relaxed loads.
-    pub(crate) fn read_only(file: &File) -> io::Result<Self> {
-        MmapOptions::new().map_raw_read_only(file).map(Self)
-    }
-
     pub(crate) fn anonymous(bytes: usize) -> io::Result<Self> {
-        Ok(Self(MmapOptions::new().len(bytes).map_anon()?.into()))
+        let memory = MmapRaw::from(MmapOptions::new().len(bytes).map_anon()?);
+        Ok(Self {
+            start: memory.as_ptr().cast(),
+            len: bytes / size_of::<AtomicU64>(),
+            owner: Owner::Anonymous(memory),
+        })
+    }
+
+    /// With [`Access::Read`], the words must see nothing but relaxed loads.
+    pub(crate) fn segment(id: SegmentId, access: Access) -> io::Result<Self> {
+        let attachment = id.attach(access)?;
+        Ok(Self {
+            start: attachment.start().cast(),
+            // Asked only now, when the id cannot pass to another segment.
+            len: id.status()?.bytes / size_of::<AtomicU64>(),
+            owner: Owner::Segment(attachment),
+        })
+    }
+
+    /// The same without its first `words`, of which it must have as many.
+    pub(crate) fn skip(self, words: usize) -> Self {
+        let rest = &self.words()[words..];
+        Self {
+            start: rest.as_ptr(),
+            len: rest.len(),
+            owner: self.owner,
+        }
     }
 
     #[inline]
     pub(crate) fn words(&self) -> &[AtomicU64] {
-        let len = self.0.len() / size_of::<AtomicU64>();
-        // SAFETY: a mapping is page-aligned, initialised, and lives as long as `self`. Any bits are
+        // SAFETY: the words are aligned and initialised, and `owner` keeps them mapped. Any bits are
         // a valid atomic, and every process reaches them through atomics alone.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), len) }
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
     }
 }

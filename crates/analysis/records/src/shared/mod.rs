@@ -6,6 +6,7 @@
 pub(crate) mod cell;
 pub(crate) mod mapping;
 pub(crate) mod ring;
+pub(crate) mod sysv;
 pub(crate) mod table;
 
 use std::sync::atomic;

@@ -1,36 +1,50 @@
-//! Makes this process's live file, and removes it.
+//! This process's record: the memory that its threads write, and the file that leads readers to it.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::io;
+use std::sync::{Arc, Mutex};
 
-use fabtrace_guest::fork::Private;
+use fabtrace_guest::lock;
 use fabtrace_rundir::RunDir;
 use fabtrace_sink::event::Process;
 use rustix::process::{Resource, getrlimit};
 
 use super::Store;
-use crate::file::unfinished_file;
-use crate::layout::header;
-use crate::shared::cell;
+use super::placed::Placed;
+use crate::segment::Segment;
 use crate::shared::mapping::Mapping;
-use crate::{EXTENSION, liveness};
+use crate::{Depth, EXTENSION};
 
 /// This process's live file. It is removed when this is dropped, unless it is kept.
+///
+/// Writers touch only its [`Store`], so nothing that happens to the file can harm them.
 #[derive(Debug)]
 pub struct LiveFile {
     store: Arc<Store>,
-    path: PathBuf,
-    /// An opening of its own: forked children inherit the mapping, and with it the one mapped.
-    lock: Private<File>,
-    kept: bool,
+    /// Where the store is, unless this host gives no segments.
+    segment: Option<Segment>,
+    name: String,
+    state: Mutex<State>,
+}
+
+#[derive(Debug)]
+struct State {
+    placed: Placed,
+    /// Whether it was kept or removed, and is no longer looked after.
+    is_settled: bool,
+}
+
+/// What would be left of a record if its process were killed now.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Remains {
+    /// Whether its segment would, which has everything up to the last event.
+    pub segment: bool,
+    /// How much the file itself holds, as of its last renewal.
+    pub copy: Option<Depth>,
 }
 
 impl LiveFile {
-    /// Makes a file of `size` bytes, whose first heartbeat is at these times of the event clock and
-    /// the wall clock.
+    /// Makes a record of `size` bytes, whose first heartbeat is at these times of the event clock
+    /// and the wall clock.
     pub fn create(
         dir: &RunDir,
         stem: &str,
@@ -39,23 +53,31 @@ impl LiveFile {
         settings: &[(&str, &str)],
         (now_ns, wall_ns): (u64, u64),
     ) -> io::Result<Self> {
-        let file = unfinished_file(&dir.entry(""), 0o600)?;
-        let lock = Private::open(|| File::options().write(true).open(file.path()))?;
-        lock.try_lock()?;
-        allocate(file.as_file(), size)?;
-        let store = Store::new(Mapping::shared(file.as_file())?, process, settings);
-        cell::store(&store.words()[header::PLACE..], &liveness::place(&lock)?);
-        store.set(header::BIRTH, liveness::own_birth());
+        // Writing past this limit would raise SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current
+            && limit < size as u64
+        {
+            return Err(io::Error::other(format!("ulimit -f allows {limit} bytes")));
+        }
+        let (dir, name) = (dir.reopen()?, format!("{stem}.{EXTENSION}"));
+        let (segment, memory) =
+            match Segment::create(process.process, size, &dir.path().join(&name)) {
+                Ok((segment, memory)) => (Some(segment), memory),
+                Err(_) => (None, Mapping::anonymous(size)?),
+            };
+        let store = Store::new(memory, process, settings);
         store.set_started(now_ns);
         store.beat(now_ns, wall_ns);
-        // Only now can it be seen, whole and locked.
-        let path = dir.entry(format!("{stem}.{EXTENSION}"));
-        file.persist(&path)?;
+        let placed = Placed::create(dir, &name, &store, segment)
+            .inspect_err(|_| segment.into_iter().for_each(Segment::remove))?;
         Ok(Self {
             store: Arc::new(store),
-            path,
-            lock,
-            kept: false,
+            segment,
+            name,
+            state: Mutex::new(State {
+                placed,
+                is_settled: false,
+            }),
         })
     }
 
@@ -64,41 +86,75 @@ impl LiveFile {
         &self.store
     }
 
+    /// The folder that it was last put in.
+    pub fn run_dir(&self) -> Arc<RunDir> {
+        Arc::clone(lock(&self.state).placed.dir())
+    }
+
+    /// What a kill would leave, unless the file was kept or removed already.
+    pub fn remains(&self) -> Option<Remains> {
+        let state = lock(&self.state);
+        (!state.is_settled).then(|| Remains {
+            segment: self.segment.is_some_and(Segment::lasts),
+            copy: state.placed.depth(),
+        })
+    }
+
+    /// Brings the copy in the file up to date.
+    pub fn renew(&self) {
+        let mut state = lock(&self.state);
+        if !state.is_settled {
+            state.placed.renew(&self.store);
+        }
+    }
+
+    /// Makes the file and its folder anew if they were removed or cut. Returns whether it did.
+    pub fn restore(&self) -> io::Result<bool> {
+        let State { placed, is_settled } = &mut *lock(&self.state);
+        if *is_settled || placed.is_intact(&self.store) || placed.is_superseded() {
+            return Ok(false);
+        }
+        let anew = Placed::create(
+            placed.dir().reopen()?,
+            &self.name,
+            &self.store,
+            self.segment,
+        )?;
+        // If its folder was moved, it would lie there unlocked, as that of a dead process.
+        std::mem::replace(placed, anew).remove();
+        Ok(true)
+    }
+
     /// Has it outlast this value.
-    pub fn keep(&mut self) {
-        self.kept = true;
+    pub fn keep(&self) {
+        self.settle(|placed| {
+            placed.renew(&self.store);
+            placed.depth() != Some(Depth::Everything)
+        });
     }
 
     /// Removes it now. Its memory stays usable.
     pub fn remove(&self) {
-        // If the sink was switched on again meanwhile, the name belongs to a new file.
-        let inode = |metadata: io::Result<fs::Metadata>| metadata.map(|found| found.ino()).ok();
-        if inode(fs::metadata(&self.path)) == inode(self.lock.metadata()) {
-            // A file that stays is pruned later.
-            let _ = fs::remove_file(&self.path);
+        self.settle(|placed| {
+            placed.remove();
+            false
+        });
+    }
+
+    /// Does the `last` thing to the file, which says whether the segment is still needed.
+    fn settle(&self, last: impl FnOnce(&mut Placed) -> bool) {
+        let State { placed, is_settled } = &mut *lock(&self.state);
+        if !std::mem::replace(is_settled, true)
+            && !last(placed)
+            && let Some(segment) = self.segment
+        {
+            segment.remove();
         }
     }
 }
 
 impl Drop for LiveFile {
     fn drop(&mut self) {
-        if !self.kept {
-            self.remove();
-        }
+        self.remove();
     }
-}
-
-/// Writes every block, so that a lack of room is an error now and not a SIGBUS later.
-fn allocate(mut file: &File, size: usize) -> io::Result<()> {
-    // Writing past this limit would raise SIGXFSZ.
-    if let Some(limit) = getrlimit(Resource::Fsize).current
-        && limit < size as u64
-    {
-        return Err(io::Error::other(format!("ulimit -f allows {limit} bytes")));
-    }
-    let zeros = vec![0; 64 << 10];
-    for start in (0..size).step_by(zeros.len()) {
-        file.write_all(&zeros[..zeros.len().min(size - start)])?;
-    }
-    Ok(())
 }

@@ -1,12 +1,14 @@
-//! Turns events into stores to the live file, on the threads that emit them.
+//! Turns events into stores to memory, on the threads that emit them, and keeps the live file.
 
 mod ends;
 mod live_file;
+mod mirror;
 mod operations;
+mod placed;
 mod store;
 mod traffic;
 mod writer;
 
-pub use live_file::LiveFile;
+pub use live_file::{LiveFile, Remains};
 pub use store::Store;
 pub use writer::Writer;

@@ -76,10 +76,6 @@ impl Store {
         cell::acquire(&self.words()[word])
     }
 
-    pub(crate) fn set(&self, word: usize, value: u64) {
-        self.words()[word].store(value, Release);
-    }
-
     /// Adds one to a word that any thread may change.
     pub(super) fn count(&self, word: usize) {
         self.words()[word].fetch_add(1, Release);
@@ -128,6 +124,10 @@ impl Store {
 
     pub(crate) fn set_started(&self, started_ns: u64) {
         lock(&self.beat).started_ns = started_ns;
+    }
+
+    pub(super) fn last_beat_ns(&self) -> u64 {
+        lock(&self.beat).time_ns
     }
 
     pub(super) fn pacer(&self) -> MutexGuard<'_, Pacer> {
@@ -235,8 +235,7 @@ fn settings_words(settings: &[(&str, &str)]) -> Vec<u64> {
         }
     }
     text.resize(room, 0);
-    let words = text.as_chunks().0.iter();
-    words.map(|&bytes| u64::from_le_bytes(bytes)).collect()
+    layout::words(&text).collect()
 }
 
 /// One source's cells for open work. It reuses them, so that steady traffic claims nothing and

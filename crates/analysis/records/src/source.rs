@@ -1,0 +1,107 @@
+//! Finds the words of a live file: in its segment if that is within reach, or else in the file.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+use std::{io, thread};
+
+use crate::layout::{self, CHECKED, TableId, header, row};
+use crate::segment::Segment;
+use crate::shared::cell;
+use crate::{Depth, Ending, Liveness, LoadError, MAX_FILE_BYTES, Recording, file, live, liveness};
+
+/// How often, and how far apart, to read a file while its process is renewing it.
+const ATTEMPTS: usize = 16;
+const PAUSE: Duration = Duration::from_millis(2);
+
+type Header = [u64; header::WORDS];
+
+/// Reads a live file whose magic and version are known to be right.
+pub(crate) fn load(file: &File, depth: Depth) -> Result<Recording, LoadError> {
+    // Asked first: if the writer is dead by now, what is read next is final.
+    let (held, taken_wall_ns) = (liveness::is_held(file), file::wall_ns());
+    let header = read_header(file)?;
+    let is_in_place = header[header::PLACE..].starts_with(&liveness::place(file)?);
+    let segment = Segment::unpack([0, 1].map(|at| header[header::SEGMENT + at]));
+    let segment = segment.filter(|_| header[1] >= CHECKED);
+
+    // A copy of a file shows the moment at which it was made, whatever the process did next.
+    let mut recording = match segment.filter(|_| is_in_place).and_then(Segment::open) {
+        Some(memory) => live::read(memory.words(), depth)?,
+        None if segment.is_some() && header[TableId::Process.row() + row::TICKETS] == 0 => {
+            return Err(LoadError::Elsewhere);
+        }
+        None => live::read(&read_words(file, depth, held == Some(true))?, depth)?,
+    };
+    // A process also lets go of a file that it has removed or replaced.
+    if held == Some(false) && is_in_place && file.metadata()?.nlink() == 0 {
+        return Err(io::Error::from(io::ErrorKind::NotFound).into());
+    }
+
+    let moment = &mut recording.moment;
+    moment.ending = Ending::unpack([0, 1].map(|at| header[header::ENDING + at]));
+    if let Some(held) = held.filter(|_| is_in_place) {
+        moment.taken_wall_ns = moment.taken_wall_ns.max(taken_wall_ns);
+        moment.liveness = match moment.liveness {
+            Liveness::Exited => Liveness::Exited,
+            _ if held => liveness::of_holder(recording.process.pid, header[header::BIRTH]),
+            _ => Liveness::Dead,
+        };
+    }
+    Ok(recording)
+}
+
+fn read_header(file: &File) -> Result<Header, LoadError> {
+    let words = cell::load(&read_start(file, header::WORDS)?);
+    words.try_into().map_err(|_| LoadError::Damaged)
+}
+
+/// The words as one renewal left them, unless the writer is stopped or dead in the middle of one.
+fn read_words(file: &File, depth: Depth, is_held: bool) -> Result<Vec<AtomicU64>, LoadError> {
+    let mut attempts = if is_held { ATTEMPTS } else { 1 };
+    loop {
+        let before = read_header(file)?;
+        let wanted = match depth {
+            Depth::Tables => end_of_tables(&before),
+            Depth::Everything => usize::MAX,
+        };
+        let words = read_start(file, wanted)?;
+        let renewals = before[header::RENEWALS];
+        attempts -= 1;
+        if attempts == 0 || (renewals % 2 == 0 && read_header(file)?[header::RENEWALS] == renewals)
+        {
+            return Ok(words);
+        }
+        thread::sleep(PAUSE);
+    }
+}
+
+/// How many words hold every table but the ring.
+fn end_of_tables(header: &Header) -> usize {
+    let end = |id: TableId| {
+        let word = |at| header[id.row() + at] as usize;
+        let words = word(row::CELLS).saturating_mul(word(row::CELL_WORDS));
+        word(row::OFFSET).saturating_add(words)
+    };
+    let tables = TableId::ALL.into_iter().filter(|&id| id != TableId::Ring);
+    tables.map(end).fold(header::WORDS, usize::max)
+}
+
+/// The first `wanted` words of a file, or as many as it has.
+fn read_start(file: &File, wanted: usize) -> io::Result<Vec<AtomicU64>> {
+    const STEP: usize = 8 << 10;
+    let wanted = wanted.min(file.metadata()?.len().min(MAX_FILE_BYTES) as usize / size_of::<u64>());
+    let mut words = Vec::with_capacity(wanted);
+    let mut buffer = vec![0; layout::bytes(wanted.min(STEP))];
+    while words.len() < wanted {
+        let buffer = &mut buffer[..layout::bytes(STEP.min(wanted - words.len()))];
+        match file.read_at(buffer, layout::bytes(words.len()) as u64) {
+            Ok(read) if read < size_of::<u64>() => break,
+            Ok(read) => words.extend(layout::words(&buffer[..read]).map(AtomicU64::new)),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(words)
+}
