@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod door;
 mod message;
 mod server;
 mod socket;

@@ -2,10 +2,9 @@
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{io, thread};
 
 use fabtrace_dispatch::Context;
 use fabtrace_guest::fork::{self, Private};
@@ -15,6 +14,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 
+use crate::door::Door;
 use crate::message::{self, Request, VERSION};
 use crate::switches::Switches;
 use crate::{Reply, Switchboard, socket};
@@ -23,6 +23,11 @@ use crate::{Reply, Switchboard, socket};
 const PATIENCE: Duration = Duration::from_secs(2);
 /// The pause after a failure that may last, such as a lack of descriptors.
 const BACK_OFF: Duration = Duration::from_millis(100);
+/// How often to check that the socket is still in the run folder.
+const LOOK_AGAIN: Duration = Duration::from_millis(500);
+
+/// Empty once the server has stopped, so that its thread does not put the socket back.
+type SharedDoor = Arc<Mutex<Option<Door>>>;
 
 /// Answers `fabtrace ctl` for this process, until it is stopped or dropped.
 #[derive(Debug)]
@@ -30,9 +35,7 @@ pub struct Server(Mutex<Option<Running>>);
 
 #[derive(Debug)]
 struct Running {
-    /// `path` leads through it.
-    _dir: RunDir,
-    path: PathBuf,
+    door: SharedDoor,
     stop: Arc<Private<OwnedFd>>,
     ended: mpsc::Receiver<()>,
 }
@@ -43,20 +46,17 @@ impl Server {
         let dir = RunDir::create(&fabtrace_rundir::locate(&context.settings))?;
         socket::prune(&dir);
         let stop = Arc::new(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC))?);
-        let (listener, path) = socket::listen(&dir, &context.process).map_err(|error| {
-            let message = format!("cannot make a socket in {}: {error}", dir.path().display());
-            io::Error::new(error.kind(), message)
-        })?;
+        let (door, listener) = Door::open(dir, context.process)?;
+        let door = Arc::new(Mutex::new(Some(door)));
         let (ending, ended) = mpsc::channel();
         let server = Self(Mutex::new(Some(Running {
-            _dir: dir,
-            path,
+            door: Arc::clone(&door),
             stop: Arc::clone(&stop),
             ended,
         })));
         let switches = Switches::new(Arc::clone(&context.hub), switchboard);
         spawn("fabtrace-ctl", move || {
-            serve(listener, &stop, switches);
+            serve(listener, &door, &stop, switches);
             drop(ending);
         })?;
         Ok(server)
@@ -68,8 +68,8 @@ impl Server {
             return;
         }
         if let Some(running) = lock(&self.0).take() {
-            // A socket that stays is pruned later, and a thread that is stuck is left behind.
-            let _ = fs::remove_file(&running.path);
+            *lock(&running.door) = None;
+            // A thread that is stuck is left behind.
             let _ = rustix::io::write(&**running.stop, &1_u64.to_ne_bytes());
             let _ = running.ended.recv_timeout(PATIENCE);
         }
@@ -82,10 +82,18 @@ impl Drop for Server {
     }
 }
 
-fn serve(listener: Private<UnixListener>, stop: &OwnedFd, mut switches: Switches) {
+fn serve(
+    mut listener: Private<UnixListener>,
+    door: &SharedDoor,
+    stop: &OwnedFd,
+    mut switches: Switches,
+) {
     loop {
-        let timeout =
-            (switches.next_timer()).and_then(|at| Timespec::try_from(at - Instant::now()).ok());
+        if let Some(anew) = lock(door).as_mut().and_then(Door::restore) {
+            listener = anew;
+        }
+        let until_timer = switches.next_timer().map(|at| at - Instant::now());
+        let timeout = Timespec::try_from(until_timer.unwrap_or(LOOK_AGAIN).min(LOOK_AGAIN)).ok();
         let mut watched = [
             PollFd::new(stop, PollFlags::IN),
             PollFd::new(&*listener, PollFlags::IN),

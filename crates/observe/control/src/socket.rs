@@ -36,6 +36,13 @@ pub(crate) fn targets(dir: &RunDir) -> io::Result<Vec<Target>> {
 
 /// Listens, and returns the socket's path.
 pub(crate) fn listen(dir: &RunDir, who: &Process) -> io::Result<(Private<UnixListener>, PathBuf)> {
+    bind(dir, who).map_err(|error| {
+        let message = format!("cannot make a socket in {}: {error}", dir.path().display());
+        io::Error::new(error.kind(), message)
+    })
+}
+
+fn bind(dir: &RunDir, who: &Process) -> io::Result<(Private<UnixListener>, PathBuf)> {
     let stem = format!("{}.{}.{:08x}", who.pid, who.rank, who.process as u32);
     let [unready, path] = ["part", EXTENSION].map(|end| dir.entry(format!("{stem}.{end}")));
     // Until it listens it refuses connections, and would be taken for a leftover.
