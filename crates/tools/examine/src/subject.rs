@@ -24,6 +24,8 @@ pub(crate) struct Subject {
     python: Option<Python>,
     /// Whether a thread held the interpreter's lock when its stack was last taken.
     is_locked: bool,
+    /// Whether its file was gone when it was last looked for.
+    is_missing: bool,
 }
 
 impl Subject {
@@ -42,6 +44,7 @@ impl Subject {
             },
             python: None,
             is_locked: false,
+            is_missing: false,
         })
     }
 
@@ -52,13 +55,20 @@ impl Subject {
             .collect()
     }
 
-    /// A file that has gone was that of a process that exited.
+    /// A file that has gone was that of a process that exited, unless it comes back.
     pub(crate) fn refresh(&mut self) {
         match Recording::load_tables(&self.path) {
-            Ok(recording) => self.recording = recording,
-            Err(_) if !self.path.exists() => self.recording.moment.liveness = Liveness::Exited,
+            Ok(recording) => (self.recording, self.is_missing) = (recording, false),
+            Err(_) if !self.path.exists() => {
+                (self.recording.moment.liveness, self.is_missing) = (Liveness::Exited, true);
+            }
             Err(_) => {}
         }
+    }
+
+    /// Whether it may yet change. A process puts its file back if that is removed.
+    pub(crate) fn may_change(&self) -> bool {
+        self.is_alive() || self.is_missing
     }
 
     pub(crate) fn is_alive(&self) -> bool {

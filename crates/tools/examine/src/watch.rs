@@ -133,10 +133,10 @@ impl Watch {
     fn refresh(&mut self) -> bool {
         let mut has_news = self.find_new_ranks();
         let mut dead = Vec::new();
-        for rank in self.ranks.iter_mut().filter(|rank| rank.is_alive()) {
-            let gpus = rank.gpus();
+        for rank in self.ranks.iter_mut().filter(|rank| rank.may_change()) {
+            let before = (rank.is_alive(), rank.gpus());
             rank.refresh();
-            has_news |= !rank.is_alive() || rank.gpus() != gpus;
+            has_news |= (rank.is_alive(), rank.gpus()) != before;
             dead.extend(Some(rank).filter(|it| it.recording.moment.liveness == Liveness::Dead));
         }
         // Asked last, since the kernel counts a kill before its victim ends.
@@ -282,5 +282,30 @@ impl Watch {
 fn remove<'a>(files: impl IntoIterator<Item = &'a PathBuf>) {
     for file in files {
         let _ = fs::remove_file(file);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_whose_file_was_gone_for_a_moment_is_followed_again() {
+        let dir = tempfile::tempdir().unwrap();
+        let launch = Launch::new(dir.path().into(), dir.path().join("out"), "");
+        let mut recording = Recording::default();
+        recording.moment.liveness = Liveness::Running;
+        recording.settings = vec![("FABTRACE_RUN_ID".into(), launch.run_id.clone())];
+        let (mut watch, path) = (Watch::new(launch), dir.path().join("rank.ftrec"));
+        recording.save(&path).unwrap();
+        watch.refresh();
+
+        // It goes and comes back between two listings of the folder.
+        fs::remove_file(&path).unwrap();
+        watch.ranks[0].refresh();
+        assert!(!watch.ranks[0].is_alive());
+        recording.save(&path).unwrap();
+        watch.refresh();
+        assert!(watch.ranks[0].is_alive());
     }
 }
