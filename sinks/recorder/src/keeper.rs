@@ -22,7 +22,7 @@ enum News {
     Restored,
     Lost,
     ShortOfRoom,
-    NoSegment,
+    NoArea,
     NothingRemains,
 }
 
@@ -63,12 +63,12 @@ impl Keeper {
     }
 
     fn report_remains(&mut self) {
-        let Some(Remains { segment, copy }) = self.file.remains() else {
+        let Some(Remains { area, copy }) = self.file.remains() else {
             return;
         };
         const ENLARGE: &str = "enlarge it (in Docker, with --shm-size) or set FABTRACE_RUN_DIR";
-        const NO_SEGMENT: &str = "the recorder's System V shared memory was refused or removed";
-        match (segment, copy) {
+        const NO_AREA: &str = "the recorder's System V shared memory was refused or removed";
+        match (area, copy) {
             (true, Some(Depth::Everything)) => {}
             (true, _) => self.say(News::ShortOfRoom, |dir| {
                 format!(
@@ -77,16 +77,16 @@ impl Keeper {
                      container, {ENLARGE}"
                 )
             }),
-            (false, Some(depth)) => self.say(News::NoSegment, |dir| {
+            (false, Some(depth)) => self.say(News::NoArea, |dir| {
                 let lost = match depth {
                     Depth::Everything => "up to the last second",
                     Depth::Tables => "the events, and up to the last second of the tables",
                 };
-                format!("{NO_SEGMENT}, so after a kill its file in {dir} will lack {lost}")
+                format!("{NO_AREA}, so after a kill its file in {dir} will lack {lost}")
             }),
             (false, None) => self.say(News::NothingRemains, |dir| {
                 format!(
-                    "{NO_SEGMENT}, and {dir} has no room for a copy, so after a kill the record \
+                    "{NO_AREA}, and {dir} has no room for a copy, so after a kill the record \
                      will be gone; {ENLARGE}"
                 )
             }),

@@ -40,7 +40,7 @@ pub enum LoadError {
     /// Not even its process can be told.
     #[error("it is cut short or damaged before it names its process")]
     Damaged,
-    /// It only names a segment, which cannot be reached.
+    /// It only names an area, which cannot be reached.
     #[error(
         "its folder had no room for a copy, and its shared memory is gone or out of reach; run \
          `fabtrace snapshot` in the job's container"

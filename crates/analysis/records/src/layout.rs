@@ -25,8 +25,8 @@ pub(crate) mod header {
     /// The wall clock less the event clock. Unlike a second time, it fits any recent heartbeat.
     pub(crate) const WALL_OFFSET_NS: usize = 8;
     pub(crate) const EXITED: usize = 9;
-    /// In their place, later versions have two words that name the segment, if there is one,
-    pub(crate) const SEGMENT: usize = 6;
+    /// In their place, later versions have two words that name the area, if there is one,
+    pub(crate) const AREA: usize = 6;
     /// and one that counts up before and after each renewal of the file.
     pub(crate) const RENEWALS: usize = 8;
     pub(crate) const ERRORS: usize = 10;

@@ -10,21 +10,21 @@ use std::time::Duration;
 
 use fabtrace_rundir::RunDir;
 
+use crate::area::{Area, Home};
 use crate::file::{self, UNFINISHED};
-use crate::segment::{Home, Segment};
 use crate::{CLUES_EXTENSION, Depth, EXTENSION, Liveness, Recording, live, liveness};
 
 const MAX_FILES: usize = 32;
 const MAX_BYTES: u64 = 1 << 30;
 /// Of the room that the job has not taken. NCCL needs shared memory too.
 const MAX_SHARE_OF_ROOM: u64 = 8;
-/// How long a segment stays if its run folder may be in another mount namespace.
+/// How long an area stays if its run folder may be in another mount namespace.
 const UNSEEN_FOR: Duration = Duration::from_secs(24 * 3600);
 /// No file takes this long to make.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 /// Removes the oldest files of ended processes, until the rest are within the bounds, and the clues
-/// and segments that have no file left.
+/// and areas that have no file left.
 pub fn prune(dir: &RunDir) {
     let ended = |extension| {
         let paths = dir.files(extension).unwrap_or_default().into_iter();
@@ -56,33 +56,33 @@ pub fn prune(dir: &RunDir) {
             let _ = fs::remove_file(path);
         }
     }
-    prune_segments();
+    prune_areas();
 }
 
-/// Removes the segments of ended processes whose files have gone, from whichever run folder, and
+/// Removes the areas of ended processes whose files have gone, from whichever run folder, and
 /// then the oldest of the others until they are within the bound.
-pub fn prune_segments() {
+pub fn prune_areas() {
     let mut kept = Vec::new();
-    for (segment, home, memory) in Segment::abandoned() {
+    for (area, home, memory) in Area::abandoned() {
         let tables = live::read(memory.words(), Depth::Tables);
         let ended_ns = tables.map_or(0, |tables| tables.moment.heartbeat_wall_ns);
         let age = Duration::from_nanos(file::wall_ns().saturating_sub(ended_ns));
         match has_file(&home).unwrap_or(age < UNSEEN_FOR) {
-            true => kept.push((ended_ns, segment, memory)),
-            false => segment.remove(),
+            true => kept.push((ended_ns, area, memory)),
+            false => area.remove(),
         }
     }
     kept.sort_by_key(|&(ended_ns, ..)| Reverse(ended_ns));
     let mut bytes = 0;
-    for (_, segment, memory) in kept {
+    for (_, area, memory) in kept {
         bytes += size_of_val(memory.words()) as u64;
         if bytes > MAX_BYTES {
-            segment.remove();
+            area.remove();
         }
     }
 }
 
-/// Whether a segment's file exists, if its file system can be seen from here.
+/// Whether an area's file exists, if its file system can be seen from here.
 fn has_file(home: &Home) -> Option<bool> {
     let found = |path| Some((path, fs::metadata(path).ok()?));
     let (nearest, metadata) = home.path.ancestors().find_map(found)?;

@@ -1,10 +1,11 @@
 //! The formats of the recorder's files, with their writer and their reader.
 //!
 //! A process writes its record from the threads that emit its events, through a [`Writer`] for each
-//! source, into a *segment* of shared memory. Its *live file* names the segment and holds a copy.
+//! source, into an *area* of shared memory. Its *live file* names the area and holds a copy.
 //! Any process may read that file at any instant, also after its writer was killed, as a
 //! [`Recording`]. A *dump* is a recording saved compactly.
 
+mod area;
 mod beat;
 mod digest;
 mod dump;
@@ -19,7 +20,6 @@ mod pace;
 mod recording;
 mod records;
 mod room;
-mod segment;
 mod shared;
 mod source;
 pub mod varint;
@@ -35,7 +35,6 @@ pub use host::{Copied, Dump, snapshot, survey};
 pub use pace::{Pace, Pacer, REST_CLASSES, SEEN_CLASS};
 pub use recording::*;
 pub use records::Records;
-pub use room::run_folder_hazard;
 pub use write::{LiveFile, Remains, Store, Writer};
 
 /// How often a running process shows that it runs.

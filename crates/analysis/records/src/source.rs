@@ -1,4 +1,4 @@
-//! Finds the words of a live file: in its segment if that is within reach, or else in the file.
+//! Finds the words of a live file: in its area if that is within reach, or else in the file.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 use std::{io, thread};
 
+use crate::area::Area;
 use crate::layout::{self, CHECKED, TableId, header, row};
-use crate::segment::Segment;
 use crate::shared::cell;
 use crate::{Depth, Ending, Liveness, LoadError, MAX_FILE_BYTES, Recording, file, live, liveness};
 
@@ -23,13 +23,13 @@ pub(crate) fn load(file: &File, depth: Depth) -> Result<Recording, LoadError> {
     let (held, taken_wall_ns) = (liveness::is_held(file), file::wall_ns());
     let header = read_header(file)?;
     let is_in_place = header[header::PLACE..].starts_with(&liveness::place(file)?);
-    let segment = Segment::unpack([0, 1].map(|at| header[header::SEGMENT + at]));
-    let segment = segment.filter(|_| header[1] >= CHECKED);
+    let area = Area::unpack([0, 1].map(|at| header[header::AREA + at]));
+    let area = area.filter(|_| header[1] >= CHECKED);
 
     // A copy of a file shows the moment at which it was made, whatever the process did next.
-    let mut recording = match segment.filter(|_| is_in_place).and_then(Segment::open) {
+    let mut recording = match area.filter(|_| is_in_place).and_then(Area::open) {
         Some(memory) => live::read(memory.words(), depth)?,
-        None if segment.is_some() && header[TableId::Process.row() + row::TICKETS] == 0 => {
+        None if area.is_some() && header[TableId::Process.row() + row::TICKETS] == 0 => {
             return Err(LoadError::Elsewhere);
         }
         None => live::read(&read_words(file, depth, held == Some(true))?, depth)?,

@@ -279,6 +279,7 @@ fn no_room_costs_a_warning_and_traffic_runs_on() {
         let (mut sender, mut receiver) = rank.net().pair(0, support::limit()).unwrap();
         send_filled(&mut sender, 100, 1);
         recv_checked(&mut receiver, 100, 1);
+        let _ = std::fs::remove_file("run/taken");
         assert_eq!(
             entries(Path::new("run")).len(),
             1,
@@ -304,7 +305,8 @@ fn no_room_costs_a_warning_and_traffic_runs_on() {
         "ulimit -f",
     );
 
-    let small = r#"mkdir run && mount -t tmpfs -o size=4m none run && exec "$@""#;
+    let small = r#"mkdir run && mount -t tmpfs -o size=4m none run &&
+        fallocate --length 4M run/taken && exec "$@""#;
     let wrapper = [
         "unshare",
         "--map-root-user",

@@ -96,9 +96,9 @@ fn training_rank() -> Vec<(u64, Event)> {
     events
 }
 
-/// It is from a rank of `fabtrace demo` in a small `/dev/shm`, and its segment is long gone.
+/// It is from a rank of `fabtrace demo` in a small `/dev/shm`, and its area is long gone.
 #[test]
-fn a_file_that_names_a_segment_and_holds_only_tables_is_still_read() {
+fn a_file_that_names_an_area_and_holds_only_tables_is_still_read() {
     let packed = include_bytes!("../samples/live-v2-tables.ftrec.zlib");
     let sample = load(&decompress_to_vec_zlib(packed).unwrap()).unwrap();
     assert_eq!(sample.process.host.as_str(), "node-7");

@@ -42,7 +42,7 @@ fn a_copy_made_with_cp_does_not_claim_that_the_process_is_dead() {
 }
 
 #[test]
-fn the_file_itself_holds_all_that_the_segment_does_as_the_ring_turns() {
+fn the_file_itself_holds_all_that_the_area_does_as_the_ring_turns() {
     let process = Process::recording();
     let mut source = process.emit(troubled_rank());
     for sends in [0..1, 1..100, 100..20_000, 20_000..20_001] {

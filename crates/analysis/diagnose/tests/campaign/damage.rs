@@ -38,6 +38,7 @@ fn each_damage(job: &Job, rounds: u64, check: impl Fn(&Report, u64)) {
         let mut writer = Writer::new(file.store(), 1);
         (records.iter()).for_each(|record| writer.event(record.time_ns, &record.event));
         (0..2).for_each(|_| file.store().beat(last.time_ns, last.time_ns));
+        file.renew();
         fs::copy(dir.entry("live.ftrec"), copies.join(format!("{who}.ftrec"))).unwrap();
     }
     let path = copies.join(format!("{}.ftrec", (job.culprit + 1) % job.ranks));

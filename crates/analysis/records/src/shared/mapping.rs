@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::sysv::{Access, Attachment, SegmentId};
+use super::sysv::{Access, AreaId, Attachment};
 
 const _: () = assert!(cfg!(target_endian = "little"), "files are little-endian");
 
@@ -24,7 +24,7 @@ pub(crate) struct Mapping {
 #[expect(dead_code, reason = "an owner is only dropped")]
 enum Owner {
     Anonymous(MmapRaw),
-    Segment(Attachment),
+    Area(Attachment),
 }
 
 // SAFETY: the memory belongs to no thread, and is reached only through atomics.
@@ -43,13 +43,13 @@ impl Mapping {
     }
 
     /// With [`Access::Read`], the words must see nothing but relaxed loads.
-    pub(crate) fn segment(id: SegmentId, access: Access) -> io::Result<Self> {
+    pub(crate) fn area(id: AreaId, access: Access) -> io::Result<Self> {
         let attachment = id.attach(access)?;
         Ok(Self {
             start: attachment.start().cast(),
-            // Asked only now, when the id cannot pass to another segment.
+            // Asked only now, when the id cannot pass to another area.
             len: id.status()?.bytes / size_of::<AtomicU64>(),
-            owner: Owner::Segment(attachment),
+            owner: Owner::Area(attachment),
         })
     }
 

@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::{fs, io, ptr};
 
-/// The kernel's name for a segment, within one IPC namespace.
+/// The kernel's name for an area, within one IPC namespace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct SegmentId(pub(crate) c_int);
+pub(crate) struct AreaId(pub(crate) c_int);
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Access {
@@ -21,15 +21,15 @@ pub(crate) struct Status {
     pub(crate) is_removed: bool,
 }
 
-impl SegmentId {
-    /// Makes a segment of zeros that only this user may attach. The key must be unused.
+impl AreaId {
+    /// Makes an area of zeros that only this user may attach. The key must be unused.
     pub(crate) fn create(key: u32, bytes: usize) -> io::Result<Self> {
         let flags = libc::IPC_CREAT | libc::IPC_EXCL | 0o600;
         // SAFETY: it takes no pointer.
         check(unsafe { libc::shmget(key.cast_signed(), bytes, flags) }).map(Self)
     }
 
-    /// This user's segments that no process has attached, each with its key.
+    /// This user's areas that no process has attached, each with its key.
     pub(crate) fn unattached() -> Vec<(u32, Self)> {
         let user = rustix::process::geteuid().as_raw();
         let parse = |line: &str| {
@@ -79,7 +79,7 @@ impl SegmentId {
     }
 }
 
-/// A segment in this process's address space.
+/// An area in this process's address space.
 #[derive(Debug)]
 pub(crate) struct Attachment(*mut c_void);
 

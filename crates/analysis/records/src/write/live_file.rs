@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Store;
 use super::placed::Placed;
-use crate::segment::Segment;
+use crate::area::Area;
 use crate::shared::mapping::Mapping;
 use crate::{Depth, EXTENSION};
 
@@ -20,8 +20,8 @@ use crate::{Depth, EXTENSION};
 #[derive(Debug)]
 pub struct LiveFile {
     store: Arc<Store>,
-    /// Where the store is, unless this host gives no segments.
-    segment: Option<Segment>,
+    /// Where the store is, unless this host gives no areas.
+    area: Option<Area>,
     name: String,
     state: Mutex<State>,
 }
@@ -36,8 +36,8 @@ struct State {
 /// What would be left of a record if its process were killed now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Remains {
-    /// Whether its segment would, which has everything up to the last event.
-    pub segment: bool,
+    /// Whether its area would, which has everything up to the last event.
+    pub area: bool,
     /// How much the file itself holds, as of its last renewal.
     pub copy: Option<Depth>,
 }
@@ -60,19 +60,18 @@ impl LiveFile {
             return Err(io::Error::other(format!("ulimit -f allows {limit} bytes")));
         }
         let (dir, name) = (dir.reopen()?, format!("{stem}.{EXTENSION}"));
-        let (segment, memory) =
-            match Segment::create(process.process, size, &dir.path().join(&name)) {
-                Ok((segment, memory)) => (Some(segment), memory),
-                Err(_) => (None, Mapping::anonymous(size)?),
-            };
+        let (area, memory) = match Area::create(process.process, size, &dir.path().join(&name)) {
+            Ok((area, memory)) => (Some(area), memory),
+            Err(_) => (None, Mapping::anonymous(size)?),
+        };
         let store = Store::new(memory, process, settings);
         store.set_started(now_ns);
         store.beat(now_ns, wall_ns);
-        let placed = Placed::create(dir, &name, &store, segment)
-            .inspect_err(|_| segment.into_iter().for_each(Segment::remove))?;
+        let placed = Placed::create(dir, &name, &store, area)
+            .inspect_err(|_| area.into_iter().for_each(Area::remove))?;
         Ok(Self {
             store: Arc::new(store),
-            segment,
+            area,
             name,
             state: Mutex::new(State {
                 placed,
@@ -95,7 +94,7 @@ impl LiveFile {
     pub fn remains(&self) -> Option<Remains> {
         let state = lock(&self.state);
         (!state.is_settled).then(|| Remains {
-            segment: self.segment.is_some_and(Segment::lasts),
+            area: self.area.is_some_and(Area::lasts),
             copy: state.placed.depth(),
         })
     }
@@ -114,12 +113,7 @@ impl LiveFile {
         if *is_settled || placed.is_intact(&self.store) || placed.is_superseded() {
             return Ok(false);
         }
-        let anew = Placed::create(
-            placed.dir().reopen()?,
-            &self.name,
-            &self.store,
-            self.segment,
-        )?;
+        let anew = Placed::create(placed.dir().reopen()?, &self.name, &self.store, self.area)?;
         // If its folder was moved, it would lie there unlocked, as that of a dead process.
         std::mem::replace(placed, anew).remove();
         Ok(true)
@@ -141,14 +135,14 @@ impl LiveFile {
         });
     }
 
-    /// Does the `last` thing to the file, which says whether the segment is still needed.
+    /// Does the `last` thing to the file, which says whether the area is still needed.
     fn settle(&self, last: impl FnOnce(&mut Placed) -> bool) {
         let State { placed, is_settled } = &mut *lock(&self.state);
         if !std::mem::replace(is_settled, true)
             && !last(placed)
-            && let Some(segment) = self.segment
+            && let Some(area) = self.area
         {
-            segment.remove();
+            area.remove();
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Copies a record from memory into its live file, while its writers go on.
 //!
-//! The copy is for readers that cannot reach the segment. It has the same layout, and only cells
+//! The copy is for readers that cannot reach the area. It has the same layout, and only cells
 //! that were ever used are written, so the rest of the file need take no room.
 
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! One file in the run folder, which names a segment and holds as much of a copy as it has room for.
+//! One file in the run folder, which names an area and holds as much of a copy as it has room for.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,9 +12,9 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::Store;
 use super::mirror::{Mirror, room_for_tables, write_words};
+use crate::area::Area;
 use crate::file::{self, unfinished_file};
 use crate::layout::{self, LIVE_MAGIC, TableId, VERSION, header};
-use crate::segment::Segment;
 use crate::{Depth, liveness, room};
 
 #[derive(Debug)]
@@ -36,7 +36,7 @@ impl Placed {
         dir: RunDir,
         name: &str,
         store: &Store,
-        segment: Option<Segment>,
+        area: Option<Area>,
     ) -> io::Result<Self> {
         let unfinished = unfinished_file(&dir.entry(""), 0o600)?.into_temp_path();
         let file = Private::open(|| File::options().read(true).write(true).open(&unfinished))?;
@@ -46,7 +46,7 @@ impl Placed {
         start[..2].copy_from_slice(&[u64::from_le_bytes(LIVE_MAGIC), VERSION]);
         start[header::PLACE..header::BIRTH].copy_from_slice(&liveness::place(&file)?);
         start[header::BIRTH] = liveness::own_birth();
-        start[header::SEGMENT..].copy_from_slice(&segment.map_or([0; 2], Segment::pack));
+        start[header::AREA..].copy_from_slice(&area.map_or([0; 2], Area::pack));
         // These words are never written again, so their loss shows that the file was cut.
         write_words(&file, 0, &start)?;
 
@@ -70,7 +70,7 @@ impl Placed {
             mirror: Mirror::default(),
         };
         placed.renew(store);
-        if placed.depth.is_none() && segment.is_none() {
+        if placed.depth.is_none() && area.is_none() {
             return Err(io::ErrorKind::StorageFull.into());
         }
         // Only now can it be seen, whole and locked.

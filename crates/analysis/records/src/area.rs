@@ -1,6 +1,6 @@
 //! The shared memory in which a process keeps its record: a label, and then the words of a live file.
 //!
-//! A segment has no name in any folder. Its live file holds its id, and its label leads back to that
+//! An area has no name in any folder. Its live file holds its id, and its label leads back to that
 //! file, so that it can be removed once the file has gone.
 
 use std::ffi::OsStr;
@@ -13,10 +13,10 @@ use std::{fs, io};
 use crate::layout::{self, header};
 use crate::shared::cell;
 use crate::shared::mapping::Mapping;
-use crate::shared::sysv::{Access, SegmentId};
+use crate::shared::sysv::{Access, AreaId};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"FABTSEGM");
-/// The high bits of every key, by which other programs' segments are passed over unopened.
+const MAGIC: u64 = u64::from_le_bytes(*b"FABTAREA");
+/// The high bits of every key, by which other programs' areas are passed over unopened.
 const KEY_PREFIX: u32 = 0xfab7 << 16;
 /// How many keys to try.
 const ATTEMPTS: u64 = 64;
@@ -33,10 +33,10 @@ mod label {
     pub(super) const WORDS: usize = 1024;
 }
 
-/// Names one process's segment, as its live file does.
+/// Names one process's area, as its live file does.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Segment {
-    id: SegmentId,
+pub(crate) struct Area {
+    id: AreaId,
     /// Ids are reused, and mean nothing in another IPC namespace.
     process: u64,
 }
@@ -48,7 +48,7 @@ pub(crate) struct Home {
     pub(crate) device: u64,
 }
 
-impl Segment {
+impl Area {
     /// Makes one with `bytes` of zeros for the live file at `path`, and takes its page faults now.
     pub(crate) fn create(process: u64, bytes: usize, path: &Path) -> io::Result<(Self, Mapping)> {
         let device = fs::metadata(path.parent().unwrap_or(path))?.dev();
@@ -56,13 +56,13 @@ impl Segment {
         path.resize(layout::bytes(label::WORDS - label::PATH), 0);
 
         let key = |attempt| KEY_PREFIX | u32::from(process.wrapping_add(attempt) as u16);
-        let create = |attempt| SegmentId::create(key(attempt), layout::bytes(label::WORDS) + bytes);
+        let create = |attempt| AreaId::create(key(attempt), layout::bytes(label::WORDS) + bytes);
         let taken = io::ErrorKind::AlreadyExists;
         let id = (0..ATTEMPTS)
             .map(create)
             .find(|id| !id.as_ref().is_err_and(|error| error.kind() == taken))
             .unwrap_or(Err(taken.into()))?;
-        let mapping = Mapping::segment(id, Access::Write).inspect_err(|_| id.remove())?;
+        let mapping = Mapping::area(id, Access::Write).inspect_err(|_| id.remove())?;
 
         // First, so that the memory is reclaimed even if this process is killed while it takes it.
         cell::store(mapping.words(), &[MAGIC, process, device]);
@@ -73,9 +73,9 @@ impl Segment {
         Ok((Self { id, process }, mapping))
     }
 
-    /// This user's segments whose processes have ended.
+    /// This user's areas whose processes have ended.
     pub(crate) fn abandoned() -> impl Iterator<Item = (Self, Home, Mapping)> {
-        let ours = SegmentId::unattached().into_iter();
+        let ours = AreaId::unattached().into_iter();
         ours.filter(|(key, _)| key & !0xffff == KEY_PREFIX)
             .filter_map(|(_, id)| attach(id))
     }
@@ -100,13 +100,13 @@ impl Segment {
     }
 
     pub(crate) fn unpack([id, process]: [u64; 2]) -> Option<Self> {
-        let id = SegmentId(id.checked_sub(1)?.try_into().ok()?);
+        let id = AreaId(id.checked_sub(1)?.try_into().ok()?);
         Some(Self { id, process })
     }
 }
 
-fn attach(id: SegmentId) -> Option<(Segment, Home, Mapping)> {
-    let mapping = Mapping::segment(id, Access::Read).ok()?;
+fn attach(id: AreaId) -> Option<(Area, Home, Mapping)> {
+    let mapping = Mapping::area(id, Access::Read).ok()?;
     let words = mapping.words();
     if words.len() < label::WORDS + header::WORDS || cell::acquire(&words[0]) != MAGIC {
         return None;
@@ -119,5 +119,5 @@ fn attach(id: SegmentId) -> Option<(Segment, Home, Mapping)> {
         device: label[label::DEVICE],
     };
     let process = label[label::PROCESS];
-    Some((Segment { id, process }, home, mapping.skip(label::WORDS)))
+    Some((Area { id, process }, home, mapping.skip(label::WORDS)))
 }
