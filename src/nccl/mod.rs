@@ -59,6 +59,6 @@ fn report(error: &Error) -> NcclResult {
         Error::NotStarted => NcclResult::INVALID_USAGE,
         Error::Panicked => NcclResult::INTERNAL_ERROR,
     };
-    tracing::warn!("{error}");
+    tracing::error!("{error}");
     result
 }

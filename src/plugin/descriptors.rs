@@ -29,7 +29,7 @@ pub(super) fn explain(error: Error, context: &Context) -> Error {
     };
     let (fault, call) = (Fault::Exhausted, cause.call);
     let message = format!("{call} failed, since {shortage}; `fabtrace run` raises the soft limit");
-    tracing::warn!("{message}");
+    tracing::error!("{message}");
     Emitter::new(&context.hub).emit(|| event::Error {
         fault,
         message: message.as_str().into(),

@@ -3,7 +3,8 @@
 use std::ffi::{CString, c_int};
 use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
-use std::sync::{Once, PoisonError, RwLock};
+use std::sync::{Mutex, Once, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 use nccl_abi::{LogLevel, Logger, subsystem};
 use tracing::field::Field;
@@ -11,7 +12,11 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
+/// For how long after an error the application may still be about to ask NCCL for it.
+const ERROR_IS_NEWS_FOR: Duration = Duration::from_secs(10);
+
 static LOGGER: RwLock<Option<Logger>> = RwLock::new(None);
+static LAST_ERROR: Mutex<Option<(Instant, String)>> = Mutex::new(None);
 
 /// Sends later lines to `logger`, if NCCL gave one.
 pub(super) fn forward_to(logger: Option<Logger>) {
@@ -34,11 +39,27 @@ pub(super) fn forget() {
     *LOGGER.write().unwrap_or_else(PoisonError::into_inner) = None;
 }
 
+/// `ncclGetLastError` gives the last warning, whatever it was about, and PyTorch shows that as the
+/// cause. So a warning that follows an error repeats it.
+fn keep_error_last(level: Level, line: &mut String) {
+    // A forked child may find it locked for good.
+    let Ok(mut last) = LAST_ERROR.try_lock() else {
+        return;
+    };
+    match (level, &*last) {
+        (Level::ERROR, _) => *last = Some((Instant::now(), line.clone())),
+        (Level::WARN, Some((at, error))) if at.elapsed() < ERROR_IS_NEWS_FOR => {
+            let _ = write!(line, " (after this error:{error})");
+        }
+        _ => {}
+    }
+}
+
 struct ToNccl;
 
 impl<S: Subscriber> Layer<S> for ToNccl {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut line = String::from("NET/fabtrace:");
+        let mut line = String::new();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let _ = match field.name() {
                 "message" => write!(line, " {value:?}"),
@@ -46,6 +67,8 @@ impl<S: Subscriber> Layer<S> for ToNccl {
             };
         });
         let metadata = event.metadata();
+        keep_error_last(*metadata.level(), &mut line);
+        line.insert_str(0, "NET/fabtrace:");
         let (level, subsystems) = match *metadata.level() {
             Level::ERROR | Level::WARN => (LogLevel::WARN, subsystem::ALL),
             Level::INFO => (LogLevel::INFO, subsystem::INIT | subsystem::NET),

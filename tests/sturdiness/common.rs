@@ -80,10 +80,13 @@ pub(crate) fn assert_remote<T: Debug>(result: Result<T>) {
     assert_eq!(code, Some(NcclResult::REMOTE_ERROR), "{result:?}");
 }
 
-/// This process's warnings that have all of `words`.
+/// This process's warnings that have all of `words`, apart from the error that one repeats.
 pub(crate) fn warnings_with(words: &[&str]) -> Vec<String> {
     let mut warnings = log::warnings();
-    warnings.retain(|warning| words.iter().all(|word| warning.contains(word)));
+    warnings.retain(|warning| {
+        let own = warning.split(" (after this error: ").next().unwrap();
+        words.iter().all(|word| own.contains(word))
+    });
     warnings
 }
 

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::{process, thread};
 
 use fabtrace_driver::{Net, log, poll};
-use support::{Program, Rank, isend, limit, recv_checked, send_filled};
+use support::{Program, Rank, isend, limit, recv_checked, send_filled, wait_until};
 
 use crate::common::*;
 
@@ -58,6 +58,13 @@ fn the_survivor_soon_gets_an_error_that_names_its_peer() {
         let peer = format!("host {host}, pid {pid}, device 0 failed on rail 0");
         let named = warnings_with(&[&peer, "the peer's process has ended"]);
         assert_eq!(named.len(), CASES.len(), "{:#?}", log::warnings());
+
+        // NCCL shows the last warning as the cause of the error.
+        wait_until("the recorder's warning", || {
+            !warnings_with(&["recorder copied"]).is_empty()
+        });
+        let last = log::warnings().pop().unwrap();
+        assert!(last.contains("the peer's process has ended"), "{last}");
     });
     for stopped_first in [false, true] {
         on_each_libfabric(&program, 2, |job| {

@@ -218,7 +218,7 @@ impl Engine {
         {
             tracing::info!("{message}");
         } else {
-            tracing::warn!("{message}");
+            tracing::error!("{message}");
         }
         let text = || message.as_str().into();
         self.events.emit(|| event::Error {
