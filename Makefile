@@ -3,12 +3,17 @@
 PREFIX ?= /usr/local
 PROFILE = release
 CARGO_FLAGS =
+# The processor that the wheel is for: x86_64 or aarch64.
+ARCH = $(HOST)
 SOAK_SECONDS ?= 600
 SETUP = scripts/setup
 
 LIBRARY := libnccl-net-fabtrace.so
 BUILT := $(or $(CARGO_TARGET_DIR),target)/$(PROFILE:dev=debug)
 DIST := target/dist
+HOST := $(shell uname -m)
+# Another processor's wheel is kept apart, so that `pip install dist/*.whl` finds one.
+WHEELS := dist$(if $(filter-out $(HOST),$(ARCH)),/$(ARCH))
 VENV := target/tools/venv/bin
 # Where scripts/setup puts Rust, if this machine's own is missing or too old. `env` looks it up
 # when the recipe runs, which make itself does not always do.
@@ -16,7 +21,7 @@ export PATH := $(CURDIR)/target/tools/rust/bin:$(PATH):$(HOME)/.cargo/bin
 CARGO := env cargo
 
 .NOTPARALLEL:
-.PHONY: build demo test lint install wheel test-verbs test-valgrind soak help
+.PHONY: build demo test lint install wheel test-wheel test-verbs test-valgrind soak help
 
 build: ## Build the library and the command into target/dist
 	@$(SETUP) build
@@ -50,9 +55,15 @@ install: ## Install into PREFIX (default /usr/local), under DESTDIR if set
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/doc/fabtrace" LICENSE
 	install -D -m 644 -t "$(DESTDIR)$(PREFIX)/share/fabtrace/dashboards" dashboards/*
 
-wheel: build ## Build a wheel with the library and the command into dist/
-	@$(SETUP) wheel
-	$(VENV)/hatchling build --clean --target wheel
+wheel: ## Build a wheel for glibc 2.28 into dist/, for Arm with ARCH=aarch64
+	@WHEEL_ARCH=$(ARCH) $(SETUP) wheel
+	scripts/build-portable $(ARCH) $(PROFILE) $(CARGO_FLAGS)
+	WHEEL_BINARIES=target/portable/$(ARCH)/dist \
+		$(VENV)/hatchling build --clean --target wheel --directory $(WHEELS)
+
+test-wheel: wheel ## Build the wheel and run it on glibc 2.28, under qemu with ARCH=aarch64
+	@WHEEL_ARCH=$(ARCH) $(SETUP) test-wheel
+	scripts/test-portable $(WHEELS)/*.whl
 
 test-verbs: ## Run the conformance tests on emulated verbs
 	@$(SETUP) build

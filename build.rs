@@ -12,7 +12,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
 
     println!("cargo::rerun-if-changed={ALIAS}");
-    let compiler = cc::Build::new().debug(false).pic(true).try_get_compiler()?;
+    let mut build = cc::Build::new();
+    // Zig complains when it is asked for its version, though nothing is wrong.
+    build.cargo_warnings(false);
+    let compiler = build.debug(false).pic(true).try_get_compiler()?;
     let status = (compiler.to_command())
         .args([
             "-shared",

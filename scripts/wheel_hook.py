@@ -1,8 +1,12 @@
 """Builds the library and the command, and puts them in the wheel.
 
 They are installed as PREFIX/bin/fabtrace and in PREFIX/lib/fabtrace, where the command looks.
+
+`make wheel` builds them for an old glibc, and names their folder in WHEEL_BINARIES. When pip builds
+from source, the wheel is for this machine alone, so `make build` will do.
 """
 
+import os
 import platform
 import re
 import subprocess
@@ -11,16 +15,16 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-COMMAND = "target/dist/bin/fabtrace"
-LIBRARY = "target/dist/lib/libnccl-net-fabtrace.so"
+COMMAND = "bin/fabtrace"
+LIBRARY = "lib/libnccl-net-fabtrace.so"
 # The other files, and their folders under the environment's prefix.
 DATA = {
-    LIBRARY: "lib/fabtrace",
     "sinks/core/include/*.h": "include",
     "dashboards/*": "share/fabtrace/dashboards",
 }
 # What every glibc system has. libfabric, LTTng and CUDA are loaded only when they are used.
 EVERYWHERE = re.compile(r"(ld-linux[\w-]*|lib(c|dl|gcc_s|m|pthread|rt|util))\.so\.\d+")
+ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 
 
 def oldest_glibc(binary: Path) -> int:
@@ -32,17 +36,30 @@ def oldest_glibc(binary: Path) -> int:
     return max(int(minor) for minor in re.findall(r"GLIBC_2\.(\d+)", dynamic))
 
 
+def processor(binary: Path) -> str:
+    """The processor that `binary` is for, as a wheel's tag names it."""
+    with binary.open("rb") as file:
+        machine = int.from_bytes(file.read(20)[18:], "little")
+    return ELF_MACHINES.get(machine, platform.machine())
+
+
 class NativeBuild(BuildHookInterface):  # type: ignore[type-arg]
     """The hook that pyproject.toml names."""
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        """Runs `make build`, and tags the wheel for the systems that can run the result."""
-        # pip hides our output, so nothing could be announced before it was installed.
-        subprocess.run(["make", "build", "SETUP=scripts/setup --check"], cwd=self.root, check=True)
-        glibc = max(oldest_glibc(Path(self.root, name)) for name in (COMMAND, LIBRARY))
+        """Adds the files, and tags the wheel for the systems that can run them."""
+        built = os.environ.get("WHEEL_BINARIES")
+        if not built:
+            # pip hides our output, so nothing could be announced before it was installed.
+            make = ["make", "build", "SETUP=scripts/setup --check"]
+            subprocess.run(make, cwd=self.root, check=True)
+            built = "target/dist"
+        command, library = (Path(self.root, built, name) for name in (COMMAND, LIBRARY))
+        glibc = max(oldest_glibc(command), oldest_glibc(library))
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-manylinux_2_{glibc}_{platform.machine()}"
-        build_data["shared_scripts"][COMMAND] = "fabtrace"
+        build_data["tag"] = f"py3-none-manylinux_2_{glibc}_{processor(library)}"
+        build_data["shared_scripts"][str(command)] = "fabtrace"
+        build_data["shared_data"][str(library)] = f"lib/fabtrace/{library.name}"
         for pattern, folder in DATA.items():
             for file in Path(self.root).glob(pattern):
                 build_data["shared_data"][str(file)] = f"{folder}/{file.name}"

@@ -1,5 +1,7 @@
 //! Generates the tracepoint provider from the event table, and builds it into a shared library that
 //! the crate embeds. Only that library links lttng-ust. Without lttng-ust's headers it is empty.
+//!
+//! `LTTNG_UST_PREFIX` may name a folder with lttng-ust's `include` and `lib`, for a cross compiler.
 
 use std::error::Error;
 use std::fmt::{self, Write};
@@ -9,10 +11,13 @@ use std::{env, fs};
 
 use fabtrace_sink::{FieldType, Kind};
 
+const PREFIX: &str = "LTTNG_UST_PREFIX";
+
 fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let library = out.join("provider.so");
     println!("cargo::rerun-if-changed=provider");
+    println!("cargo::rerun-if-env-changed={PREFIX}");
 
     if !compile("provider/probe.c", &out, &library)?
         .status
@@ -35,14 +40,19 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn compile(source: &str, out: &Path, library: &Path) -> Result<Output, Box<dyn Error>> {
     let compiler = cc::Build::new()
+        .cargo_warnings(false)
         .debug(false)
         .pic(true)
         .includes([Path::new("provider"), out])
         .try_get_compiler()?;
     let mut command = compiler.to_command();
     command.args(["-shared", source, "-o"]).arg(library);
-    // lld would drop the section that lists the tracepoints. Linkers too old for the option keep it.
-    command.args(["-Wl,-z,nostart-stop-gc", "-Wl,-z,defs", "-Wl,--as-needed"]);
+    if let Some(prefix) = env::var_os(PREFIX).map(PathBuf::from) {
+        command.arg("-I").arg(prefix.join("include"));
+        command.arg("-L").arg(prefix.join("lib"));
+    }
+    // If lld collects garbage, as it does under Zig, it drops the section that lists the tracepoints.
+    command.args(["-Wl,--no-gc-sections", "-Wl,-z,defs", "-Wl,--as-needed"]);
     Ok(command
         .args(["-llttng-ust", "-llttng-ust-tracepoint", "-ldl", "-pthread"])
         .output()?)

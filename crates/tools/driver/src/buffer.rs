@@ -4,6 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering::Acquire, fence};
 
 use memmap2::{MmapMut, MmapRaw};
 use nccl_abi::net::Opaque;
@@ -48,7 +49,10 @@ impl Memory {
     }
 
     fn is_unique(&self) -> bool {
-        Arc::strong_count(&self.map) == 1
+        let is_unique = Arc::strong_count(&self.map) == 1;
+        // The count is a relaxed load, and what another thread did through its clone must be over.
+        fence(Acquire);
+        is_unique
     }
 }
 
