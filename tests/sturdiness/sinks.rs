@@ -87,7 +87,7 @@ fn a_full_disk_costs_counted_drops_and_a_warning_for_each_sink() {
     let sinks = EverySink::start("fabtrace:error");
     let words = [&unshare[..], &["sh", "-ec", mount, "sh"]].concat();
     let causes = [
-        "recorder sink is off",
+        "has no room for a copy",
         "log sink cannot write",
         "Perfetto trace",
     ];

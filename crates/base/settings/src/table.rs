@@ -164,7 +164,8 @@ settings! {
     /// its connections fail. A slow or stopped peer never times out.
     Transport "TIMEOUT" timeout: Duration = "60s", parse::duration(Duration::from_secs(1));
     /// Interfaces that the tcp provider must not use, unless libfabric's own variable names them.
-    /// Loopback is still used when it is all there is.
+    /// They are still used if nothing else matches `NCCL_SOCKET_IFNAME`, and so is loopback when it
+    /// is all there is.
     Transport "EXCLUDE_TCP_IF" (aliased) exclude_tcp_if: Vec<String> = "lo,docker0", parse::list;
     /// Network latency reported to NCCL, in microseconds. `auto` goes by the provider.
     Transport "NET_LATENCY" (aliased) net_latency: Option<usize> = "auto",

@@ -1,6 +1,7 @@
 //! The `fabtrace` command.
 
 mod bench;
+mod check;
 mod ctl;
 mod demo;
 mod diagnose;
@@ -31,6 +32,7 @@ const UNUSABLE: u8 = 2;
 enum Command {
     Demo(demo::Args),
     Info(info::Args),
+    Check(check::Args),
     Run(run::Args),
     Top(top::Args),
     Snapshot(snapshot::Args),
@@ -50,6 +52,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Demo(args) => demo::run(args),
         Command::Info(args) => info::run(args),
+        Command::Check(args) => check::run(args),
         Command::Run(args) => run::run(args),
         Command::Top(args) => top::run(args),
         Command::Snapshot(args) => snapshot::run(args),

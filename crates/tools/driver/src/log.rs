@@ -3,6 +3,7 @@
 //! The latest lines are kept. As under NCCL, `NCCL_DEBUG=WARN`, `INFO` or `TRACE` also prints them,
 //! though here to stderr.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char};
 use std::io::{self, Write};
@@ -13,6 +14,10 @@ use nccl_abi::{LogLevel, Logger};
 const KEPT_LINES: usize = 1024;
 
 static LINES: Mutex<VecDeque<Line>> = Mutex::new(VecDeque::new());
+
+thread_local! {
+    static LAST_WARNING: RefCell<Option<String>> = const { RefCell::new(None) };
+}
 
 static PRINTED_UP_TO: LazyLock<Option<LogLevel>> =
     LazyLock::new(
@@ -45,7 +50,13 @@ pub fn warnings() -> Vec<String> {
     warnings.map(|line| line.text.clone()).collect()
 }
 
-/// Forgets every line so far.
+/// The last warning that was logged on this thread. Where several threads fail at once, it is the
+/// one that belongs to this thread's error.
+pub fn last_warning_of_this_thread() -> Option<String> {
+    LAST_WARNING.with_borrow(Clone::clone)
+}
+
+/// Forgets all of [`lines`].
 pub fn clear() {
     kept().clear();
 }
@@ -76,6 +87,10 @@ unsafe extern "C" fn keep(level: LogLevel, text: *const c_char) {
         };
         let line = format!("[{}] NCCL {label} {text}\n", std::process::id());
         let _ = io::stderr().write_all(line.as_bytes());
+    }
+    if level == LogLevel::WARN {
+        // A plugin may log while its thread is ending.
+        let _ = LAST_WARNING.try_with(|last| last.replace(Some(text.clone())));
     }
     let mut lines = kept();
     if lines.len() == KEPT_LINES {

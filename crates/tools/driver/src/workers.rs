@@ -7,6 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
@@ -87,10 +88,15 @@ impl<M: DeserializeOwned + Send + 'static> Workers<M> {
 
     /// Waits for a message from any of them. It is an error if one ends first.
     pub fn hear(&mut self) -> io::Result<(usize, M)> {
-        let (index, message) = self.news.recv().expect("this holds a sender");
-        message
-            .map(|message| (index, message))
-            .ok_or_else(|| self.ended(index))
+        let news = self.news.recv().expect("this holds a sender");
+        self.understand(news)
+    }
+
+    /// As [`hear`](Self::hear), but it fails with [`io::ErrorKind::TimedOut`] at the deadline.
+    pub fn hear_by(&mut self, deadline: Instant) -> io::Result<(usize, M)> {
+        let limit = deadline.saturating_duration_since(Instant::now());
+        let news = (self.news.recv_timeout(limit)).map_err(|_| io::ErrorKind::TimedOut)?;
+        self.understand(news)
     }
 
     /// Dismisses them, and waits for each to exit with success.
@@ -105,6 +111,24 @@ impl<M: DeserializeOwned + Send + 'static> Workers<M> {
             }
         }
         Ok(())
+    }
+
+    /// Dismisses them, and kills those that have not exited by the deadline.
+    pub fn finish_by(mut self, deadline: Instant) {
+        for child in &mut self.children {
+            drop(child.stdin.take());
+        }
+        for child in &mut self.children {
+            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
+                thread::sleep(Duration::from_millis(5));
+            }
+        }
+    }
+
+    fn understand(&mut self, (index, message): (usize, Option<M>)) -> io::Result<(usize, M)> {
+        message
+            .map(|message| (index, message))
+            .ok_or_else(|| self.ended(index))
     }
 
     fn ended(&mut self, index: usize) -> io::Error {
