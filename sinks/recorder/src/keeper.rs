@@ -22,6 +22,7 @@ enum News {
     Restored,
     Lost,
     ShortOfRoom,
+    NoCopy,
     NoArea,
     NothingRemains,
 }
@@ -37,7 +38,7 @@ impl Keeper {
         keeper
     }
 
-    /// Call it at each heartbeat.
+    /// Call it once a heartbeat.
     pub(super) fn tend(&mut self) {
         match self.file.restore() {
             Ok(false) => self.renew_if_due(),
@@ -70,11 +71,17 @@ impl Keeper {
         const NO_AREA: &str = "the recorder's System V shared memory was refused or removed";
         match (area, copy) {
             (true, Some(Depth::Everything)) => {}
-            (true, _) => self.say(News::ShortOfRoom, |dir| {
+            (true, Some(Depth::Tables)) => self.say(News::ShortOfRoom, |dir| {
                 format!(
                     "{dir} has little room, so the recorder leaves that to the job and keeps its \
                      record in System V shared memory; to read all of it from outside this \
                      container, {ENLARGE}"
+                )
+            }),
+            (true, None) => self.say(News::NoCopy, |dir| {
+                format!(
+                    "{dir} has no room for a copy of the record, which stays whole in System V \
+                     shared memory; to read it from outside this container, {ENLARGE}"
                 )
             }),
             (false, Some(depth)) => self.say(News::NoArea, |dir| {

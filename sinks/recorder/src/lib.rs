@@ -1,8 +1,8 @@
 //! The flight recorder: keeps the latest events and all open work in a live file.
 //!
-//! The threads that emit events write shared memory themselves. The sink has two more. One beats,
-//! and looks after the file in the run folder, which is local. The other does all other I/O, so that
-//! a stuck file server cannot make a healthy process look frozen.
+//! The threads that emit events write shared memory themselves. The sink has three more. One only
+//! beats, so that no slow disk can make a healthy process look frozen. One looks after the file in
+//! the run folder, which is local. The last saves dumps, perhaps on a file server.
 
 #![forbid(unsafe_code)]
 
@@ -40,22 +40,17 @@ pub fn start(context: &Context) -> Result<Arc<dyn Output>, StartError> {
     let file = Arc::new(create_file(context, &dir)?);
     let store = Arc::clone(file.store());
 
-    let (beating, ended) = mpsc::channel::<()>();
     let (heart, mut keeper) = (Arc::clone(&store), Keeper::new(Arc::clone(&file)));
-    let beat = move || {
-        while ended.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
-            heart.beat(clock::now_ns(), clock::wall_ns());
-            keeper.tend();
-        }
-    };
-    spawn("fabtrace-beat", beat).map_err(StartError::no_thread)?;
+    let beat = move || heart.beat(clock::now_ns(), clock::wall_ns());
+    let beating = repeat("fabtrace-beat", beat)?;
+    let keeping = repeat("fabtrace-keep", move || keeper.tend())?;
 
     let (commands, inbox) = mpsc::channel();
     let set_ups = StalledSetUps::default();
     let copier = Copier::new(context, file, set_ups.clone());
     let copy = move || {
         copier.run(&inbox);
-        drop(beating);
+        drop((beating, keeping));
     };
     let copier = spawn("fabtrace-record", copy).map_err(StartError::no_thread)?;
     let copier = copier.thread().clone();
@@ -81,6 +76,21 @@ fn create_file(context: &Context, dir: &RunDir) -> Result<LiveFile, StartError> 
             "make room there, or set FABTRACE_RUN_DIR or a smaller FABTRACE_RECORDER_SIZE",
         )
     })
+}
+
+/// Starts a thread that does `work` once a heartbeat, until the result is dropped.
+fn repeat(
+    name: &str,
+    mut work: impl FnMut() + Send + 'static,
+) -> Result<mpsc::Sender<()>, StartError> {
+    let (running, ended) = mpsc::channel();
+    let run = move || {
+        while ended.recv_timeout(HEARTBEAT) == Err(mpsc::RecvTimeoutError::Timeout) {
+            work();
+        }
+    };
+    spawn(name, run).map_err(StartError::no_thread)?;
+    Ok(running)
 }
 
 impl Recorder {

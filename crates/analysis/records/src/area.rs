@@ -75,7 +75,7 @@ impl Area {
 
     /// This user's areas whose processes have ended.
     pub(crate) fn abandoned() -> impl Iterator<Item = (Self, Home, Mapping)> {
-        let ours = AreaId::unattached().into_iter();
+        let ours = AreaId::deserted().into_iter();
         ours.filter(|(key, _)| key & !0xffff == KEY_PREFIX)
             .filter_map(|(_, id)| attach(id))
     }

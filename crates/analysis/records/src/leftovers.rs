@@ -26,11 +26,8 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 /// Removes the oldest files of ended processes, until the rest are within the bounds, and the clues
 /// and areas that have no file left.
 pub fn prune(dir: &RunDir) {
-    let ended = |extension| {
-        let paths = dir.files(extension).unwrap_or_default().into_iter();
-        paths.filter_map(|path| Some((of_ended_process(&path)?, path)))
-    };
-    let mut files: Vec<_> = ended(EXTENSION).collect();
+    let paths = dir.files(EXTENSION).unwrap_or_default().into_iter();
+    let mut files = Vec::from_iter(paths.filter_map(|path| Some((of_ended_process(&path)?, path))));
     files.sort_by_key(|(metadata, _)| Reverse((metadata.mtime(), metadata.mtime_nsec())));
     let taken = |file: &fs::Metadata| file.blocks().saturating_mul(512);
     let room = (files.iter().map(|(file, _)| taken(file)))
@@ -50,9 +47,11 @@ pub fn prune(dir: &RunDir) {
             let _ = fs::remove_file(clues);
         }
     }
-    for (metadata, path) in ended(UNFINISHED) {
-        let age = metadata.modified().ok().and_then(|at| at.elapsed().ok());
-        if age.is_some_and(|age| age > ABANDONED_AFTER) {
+    for path in dir.files(UNFINISHED).unwrap_or_default() {
+        let modified = fs::metadata(&path).and_then(|file| file.modified());
+        let age = modified.ok().and_then(|at| at.elapsed().ok());
+        // A look at the lock holds it for a moment, in which a new file's maker could not take it.
+        if age.is_some_and(|age| age > ABANDONED_AFTER) && of_ended_process(&path).is_some() {
             let _ = fs::remove_file(path);
         }
     }

@@ -9,7 +9,8 @@ use std::{io, thread};
 use crate::area::Area;
 use crate::layout::{self, CHECKED, TableId, header, row};
 use crate::shared::cell;
-use crate::{Depth, Ending, Liveness, LoadError, MAX_FILE_BYTES, Recording, file, live, liveness};
+use crate::{Depth, Ending, Gap, Liveness, LoadError, Loss, MAX_FILE_BYTES, Part, Recording};
+use crate::{file, live, liveness};
 
 /// How often, and how far apart, to read a file while its process is renewing it.
 const ATTEMPTS: usize = 16;
@@ -32,7 +33,7 @@ pub(crate) fn load(file: &File, depth: Depth) -> Result<Recording, LoadError> {
         None if area.is_some() && header[TableId::Process.row() + row::TICKETS] == 0 => {
             return Err(LoadError::Elsewhere);
         }
-        None => live::read(&read_words(file, depth, held == Some(true))?, depth)?,
+        None => read_copy(file, depth, held == Some(true))?,
     };
     // A process also lets go of a file that it has removed or replaced.
     if held == Some(false) && is_in_place && file.metadata()?.nlink() == 0 {
@@ -57,8 +58,8 @@ fn read_header(file: &File) -> Result<Header, LoadError> {
     words.try_into().map_err(|_| LoadError::Damaged)
 }
 
-/// The words as one renewal left them, unless the writer is stopped or dead in the middle of one.
-fn read_words(file: &File, depth: Depth, is_held: bool) -> Result<Vec<AtomicU64>, LoadError> {
+/// The copy as one renewal left it, unless the writer is stopped or dead in the middle of one.
+fn read_copy(file: &File, depth: Depth, is_held: bool) -> Result<Recording, LoadError> {
     let mut attempts = if is_held { ATTEMPTS } else { 1 };
     loop {
         let before = read_header(file)?;
@@ -68,10 +69,18 @@ fn read_words(file: &File, depth: Depth, is_held: bool) -> Result<Vec<AtomicU64>
         };
         let words = read_start(file, wanted)?;
         let renewals = before[header::RENEWALS];
+        let is_whole = before[1] < CHECKED
+            || (renewals % 2 == 0 && read_header(file)?[header::RENEWALS] == renewals);
         attempts -= 1;
-        if attempts == 0 || (renewals % 2 == 0 && read_header(file)?[header::RENEWALS] == renewals)
-        {
-            return Ok(words);
+        if is_whole || attempts == 0 {
+            let mut recording = live::read(&words, depth)?;
+            // Each cell is whole, but chunks of events may have gone that the header still counts.
+            let (part, loss, count) = (Part::Records, Loss::Torn, 0);
+            let gap = Gap { part, loss, count };
+            if !is_whole && depth == Depth::Everything && !recording.gaps.contains(&gap) {
+                recording.gaps.push(gap);
+            }
+            return Ok(recording);
         }
         thread::sleep(PAUSE);
     }

@@ -264,7 +264,7 @@ fn a_nearly_full_shm_costs_a_page_a_rank_and_nothing_of_the_record() {
         63 * MIB + 8 * rustix::param::page_size() as u64
     );
     wait_until("the hang", || docker.findings() == culprit_never_posted());
-    assert_each_said_once(&kill(&mut job, 8), "has little room");
+    assert_each_said_once(&kill(&mut job, 8), "has no room for a copy");
     assert_eq!(docker.findings(), culprit_never_posted());
 
     let file = &files_in(&docker.path(RUN_DIR)).unwrap()[0];
@@ -289,7 +289,7 @@ fn a_copy_that_cannot_grow_gives_its_room_back_and_the_record_stays_whole() {
     wait_until("all operations", || {
         docker.snapshot()[0].operations.len() == 199
     });
-    assert_each_said_once(&kill(&mut job, 1), "has little room");
+    assert_each_said_once(&kill(&mut job, 1), "has no room for a copy");
     assert_eq!(docker.copies(), []);
 }
 

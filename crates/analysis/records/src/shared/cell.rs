@@ -69,6 +69,12 @@ impl<'a> Cell<'a> {
         self.body[at].store(value, Relaxed);
     }
 
+    /// As [`set`](Self::set), for a word that says that later words have been set.
+    #[inline]
+    pub(crate) fn publish(self, at: usize, value: u64) {
+        self.body[at].store(value, Release);
+    }
+
     /// Adds to one word. With a single writer that needs no locked instruction.
     #[inline]
     pub(crate) fn add(self, at: usize, amount: u64) {
@@ -116,8 +122,9 @@ pub(crate) fn store(to: &[AtomicU64], words: &[u64]) {
     }
 }
 
+/// In order, so that a word from [`Cell::publish`] vouches for those after it.
 pub(crate) fn load(words: &[AtomicU64]) -> Vec<u64> {
-    words.iter().map(|word| word.load(Relaxed)).collect()
+    words.iter().map(acquire).collect()
 }
 
 /// An acquiring load in the one form that Rust allows on read-only memory.

@@ -2,7 +2,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
+use std::sync::LazyLock;
 use std::{fs, io, ptr};
+
+/// Whether the kernel removes every area with its last user.
+static ALL_ARE_REMOVED: LazyLock<bool> = LazyLock::new(|| {
+    fs::read_to_string("/proc/sys/kernel/shm_rmid_forced").is_ok_and(|it| it.trim() == "1")
+});
 
 /// The kernel's name for an area, within one IPC namespace.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,16 +35,17 @@ impl AreaId {
         check(unsafe { libc::shmget(key.cast_signed(), bytes, flags) }).map(Self)
     }
 
-    /// This user's areas that no process has attached, each with its key.
-    pub(crate) fn unattached() -> Vec<(u32, Self)> {
+    /// This user's areas that every process has let go of, each with its key.
+    pub(crate) fn deserted() -> Vec<(u32, Self)> {
         let user = rustix::process::geteuid().as_raw();
         let parse = |line: &str| {
             let fields = Vec::from_iter(line.split_ascii_whitespace());
-            let [key, id, _, _, _, _, attached, owner, ..] = fields[..] else {
+            let [key, id, _, _, _, _, users, owner, _, _, _, attached_at, ..] = fields[..] else {
                 return None;
             };
             let (key, id) = (key.parse::<i32>().ok()?, id.parse().ok()?);
-            (attached == "0" && owner.parse() == Ok(user))
+            // One that was never attached is about to be, by its maker.
+            (users == "0" && attached_at != "0" && owner.parse() == Ok(user))
                 .then_some((key.cast_unsigned(), Self(id)))
         };
         let table = fs::read_to_string("/proc/sysvipc/shm").unwrap_or_default();
@@ -55,7 +62,7 @@ impl AreaId {
         };
         Ok(Status {
             bytes: status.shm_segsz,
-            is_removed: status.shm_perm.mode as u32 & SHM_DEST != 0,
+            is_removed: status.shm_perm.mode as u32 & SHM_DEST != 0 || *ALL_ARE_REMOVED,
         })
     }
 
@@ -100,5 +107,21 @@ fn check(result: c_int) -> io::Result<c_int> {
     match result {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(result),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_area_is_deserted_only_after_its_maker_has_had_it() {
+        let id = AreaId::create(libc::IPC_PRIVATE.cast_unsigned(), 1).unwrap();
+        let is_deserted = || AreaId::deserted().contains(&(0, id));
+        let when_new = is_deserted();
+        let when_attached = id.attach(Access::Write).map(|_held| is_deserted());
+        let seen = (when_new, when_attached.ok(), is_deserted());
+        id.remove();
+        assert_eq!(seen, (false, Some(false), true));
     }
 }

@@ -7,12 +7,11 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::AtomicU64;
 
 use super::Store;
 use crate::Depth;
-use crate::layout::{self, TableId, VERSION, header};
+use crate::layout::{self, TableId, header};
 use crate::shared::cell::{self, Cell, Found};
 use crate::shared::ring::CHUNK_STATE;
 
@@ -88,7 +87,7 @@ impl Mirror {
         for (index, offset) in region.used(tickets).enumerate() {
             let cell = store.cell(offset).first(region.cell_words - 1);
             if id != TableId::Ring || self.has_changed(index, cell) {
-                run.add(offset, &copy_cell(cell, id.state_words(VERSION)))?;
+                run.add(offset, &copy_cell(cell))?;
             }
         }
         run.write()
@@ -122,15 +121,9 @@ pub(super) fn room_for_tables(store: &Store, block: u64) -> u64 {
 }
 
 /// A cell's version and body, as they were at one moment.
-fn copy_cell(cell: Cell<'_>, state_words: usize) -> Vec<u64> {
-    let copy = |body: &[AtomicU64]| {
-        let (state, record) = body.split_at(state_words);
-        let mut words = [vec![cell::FILLED], cell::load(state)].concat();
-        // A chunk's state says how many of its records are whole.
-        fence(Acquire);
-        words.extend(cell::load(record));
-        words
-    };
+fn copy_cell(cell: Cell<'_>) -> Vec<u64> {
+    // A chunk's state, which is loaded first, says how many of its records are whole.
+    let copy = |body: &[AtomicU64]| [vec![cell::FILLED], cell::load(body)].concat();
     let mut attempts = (0..ATTEMPTS).map(|_| cell.read(copy));
     match attempts.find(|found| *found != Found::Torn) {
         Some(Found::Full(words)) => words,

@@ -266,7 +266,7 @@ impl Connection {
         if let Some(offset) = self.cell {
             let cell = store.cell(offset).first(connection::WORDS);
             cell.set(pair + 1, value);
-            cell.set(pair, time_ns.max(1));
+            cell.publish(pair, time_ns.max(1));
         }
     }
 
