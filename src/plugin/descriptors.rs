@@ -42,6 +42,11 @@ pub(super) fn explain(error: Error, context: &Context) -> Error {
 /// Says so, if fewer than `wanted` are left.
 pub(super) fn shortage(wanted: u64) -> Option<String> {
     let limit = getrlimit(Resource::Nofile).current?;
+    // The kernel hands out the lowest numbers first, so this nearly always saves a long listing.
+    let is_open = |number| fs::symlink_metadata(format!("/proc/self/fd/{number}")).is_ok();
+    if !(limit.saturating_sub(wanted)..limit).any(is_open) {
+        return None;
+    }
     let open = match fs::read_dir("/proc/self/fd") {
         // One is the listing's own.
         Ok(entries) => (entries.count() as u64).saturating_sub(1),

@@ -7,9 +7,6 @@ use std::time::{Duration, Instant};
 use super::{Interface, tcp_variable};
 use crate::variable;
 
-/// How the names of the bridges of containers and virtual machines begin.
-const GUESTS_BRIDGES: &str = "docker,br-,virbr,cni,podman,lxc,lxd";
-
 /// What the user's variables say of interfaces.
 #[derive(Debug, Default)]
 pub(crate) struct Wishes {
@@ -57,15 +54,16 @@ impl Wishes {
                 warning,
             });
         }
-        let is_allowed = |it: &Interface| !it.ip.is_loopback() && !excluded.contains(&it.name);
+        let is_excluded = |it: &Interface| excluded.iter().any(|name| it.is_or_aliases(name));
+        let is_allowed = |it: &Interface| !it.ip.is_loopback() && !is_excluded(it);
         let mut interfaces = match &self.filter {
             Some(filter) => first_tier(&self.matching(up, filter)?, &[&is_allowed, &|_| true]),
             None => first_tier(
                 &usable,
                 &[
-                    &|it| is_allowed(it) && !it.is_bridge,
                     // A hypervisor's own address is on a bridge.
-                    &|it| is_allowed(it) && !matches(GUESTS_BRIDGES, &it.name),
+                    &|it| is_allowed(it) && (!it.is_bridge || it.has_default_route),
+                    &|it| is_allowed(it) && !is_for_guests(it),
                     &|it| it.ip.is_loopback(),
                 ],
             ),
@@ -95,7 +93,7 @@ impl Wishes {
             &self.one_each(up),
             &[
                 &|it| matches("ib", &it.name),
-                &|it| is_plain(it) && !it.is_bridge,
+                &|it| is_plain(it) && !is_for_guests(it),
                 &is_plain,
                 &|it| matches("docker", &it.name),
                 &|it| matches("lo", &it.name),
@@ -161,6 +159,14 @@ impl Wishes {
     }
 }
 
+/// Whether it is a bridge that leads only to this host's containers or virtual machines.
+fn is_for_guests(it: &Interface) -> bool {
+    let is_id = |id: &str| id.bytes().all(|digit| digit.is_ascii_hexdigit());
+    let is_named_so = matches("docker,virbr,cni,podman,lxc,lxd", &it.name)
+        || it.name.strip_prefix("br-").is_some_and(is_id);
+    it.is_bridge && is_named_so && !it.has_default_route
+}
+
 /// The interfaces that pass the first test that any passes.
 fn first_tier(all: &[Interface], tests: &[&dyn Fn(&Interface) -> bool]) -> Vec<Interface> {
     let mut tiers = (tests.iter()).map(|test| Vec::from_iter(all.iter().filter(|it| test(it))));
@@ -216,17 +222,26 @@ mod tests {
         ("eth0", "10.0.0.1"),
         ("eth10", "fe80::3"),
         ("br0", "10.9.0.1"),
+        ("lo:0", "10.8.0.1"),
+    ];
+    /// Those that only some hosts have.
+    const RARE: &[(&str, &str)] = &[
+        ("br-bond0", "10.7.0.1"),
+        ("vmbr0", "10.6.0.1"),
+        ("wg0", "10.5.0.1"),
     ];
 
     fn up(names: &[&str]) -> Vec<Interface> {
-        let all = HOST.iter();
-        let chosen = all.filter(|(name, _)| names.is_empty() || names.contains(name));
+        let all = HOST.iter().chain(RARE);
+        let chosen =
+            all.filter(|it| names.contains(&it.0) || names.is_empty() && HOST.contains(it));
         let interface = |&(name, ip): &(&str, &str)| Interface {
             name: name.into(),
             ip: ip.parse().unwrap(),
             prefix: 24,
             index: 0,
-            is_bridge: matches("br,docker", name),
+            is_bridge: matches("br,docker,vmbr", name),
+            has_default_route: name == "vmbr0",
         };
         chosen.map(interface).collect()
     }
@@ -261,7 +276,8 @@ mod tests {
             ("IFNAME=eth", "10.0.0.1 fd00::1"),
             ("IFNAME==eth0:1", "10.0.0.1"),
             ("IFNAME=^br,eth1", "10.0.0.1"),
-            ("IFNAME=lo", "127.0.0.1"),
+            ("IFNAME=lo", "127.0.0.1 10.8.0.1"),
+            ("IFNAME==lo", "127.0.0.1"),
             ("IFNAME=br-", "172.18.0.1"),
             ("FAMILY=AF_INET6", "fd00::2 fd00::1"),
             ("FAMILY=AF_INET", "10.0.0.1"),
@@ -274,6 +290,8 @@ mod tests {
     fn a_bridge_is_used_only_if_it_is_the_hosts_own_way_out() {
         assert_eq!(tcp(&["lo", "docker0", "br-5f2c"], ""), "127.0.0.1");
         assert_eq!(tcp(&["lo", "br-5f2c", "br0"], ""), "10.9.0.1");
+        assert_eq!(tcp(&["lo", "br-5f2c", "br-bond0"], ""), "10.7.0.1");
+        assert_eq!(tcp(&["br0", "vmbr0", "wg0"], ""), "10.6.0.1 10.5.0.1");
     }
 
     #[test]
@@ -311,5 +329,7 @@ mod tests {
             "10.0.0.1"
         );
         assert!(pick("IFNAME==eth").is_err());
+        let on_a_bridge = wishes("").for_lifelines(&up(&["br-5f2c", "br0", "wg0"]));
+        assert_eq!(on_a_bridge.unwrap().to_string(), "10.9.0.1");
     }
 }

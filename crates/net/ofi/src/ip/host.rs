@@ -1,6 +1,7 @@
 //! Asks the kernel about this host's interfaces.
 
 use std::ffi::CStr;
+use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixDatagram;
@@ -17,9 +18,15 @@ pub(crate) struct Interface {
     pub(super) prefix: u8,
     pub(super) index: u32,
     pub(super) is_bridge: bool,
+    pub(super) has_default_route: bool,
 }
 
 impl Interface {
+    /// Whether it has this name, or is a further address of that interface, as `lo:0` is of `lo`.
+    pub(super) fn is_or_aliases(&self, name: &str) -> bool {
+        self.name == name || self.name.split(':').next() == Some(name)
+    }
+
     /// Whether its address needs a scope, which means nothing on another host.
     pub(super) fn is_link_local(&self) -> bool {
         matches!(self.ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
@@ -30,6 +37,7 @@ impl Interface {
 pub(crate) fn up() -> Result<Vec<Interface>, Error> {
     let all = if_addrs::get_if_addrs().map_err(|error| Error::of_system("getifaddrs", &error))?;
     let up = all.into_iter().filter(if_addrs::Interface::is_oper_up);
+    let routes = fs::read_to_string("/proc/thread-self/net/route").unwrap_or_default();
     let describe = |up: if_addrs::Interface| Interface {
         ip: up.ip(),
         prefix: match &up.addr {
@@ -38,9 +46,17 @@ pub(crate) fn up() -> Result<Vec<Interface>, Error> {
         },
         index: up.index.unwrap_or_default(),
         is_bridge: is_bridge(&up.name),
+        has_default_route: routes.lines().any(|route| is_default(route, &up.name)),
         name: up.name,
     };
     Ok(up.map(describe).collect())
+}
+
+/// Whether a line of the kernel's table is a default route over this interface.
+fn is_default(route: &str, interface: &str) -> bool {
+    let mut fields = route.split_ascii_whitespace();
+    let (over, mask) = (fields.next(), fields.nth(6));
+    over == Some(interface) && mask == Some("00000000")
 }
 
 /// How the kernel would reach `to`, or else from `ours` if it has no route. Nothing is sent.
