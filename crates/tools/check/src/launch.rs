@@ -84,7 +84,7 @@ impl Place {
             "{rank_name} is {rank}, but {size_name} is {hosts}, and ranks count from 0"
         );
         if flags.rank.is_none() {
-            launcher.ensure_one_per_host(&variables, hosts)?;
+            ensure_one_per_host(&variables)?;
         }
         let meeting = (hosts > 1).then(|| launcher.meeting(&variables, flags.meet.as_deref()));
         Ok(Self {
@@ -153,26 +153,6 @@ impl Launcher {
         }
     }
 
-    /// Two ranks on one host would pass each other's tests without using a wire.
-    fn ensure_one_per_host(self, variables: &Variables<'_>, ranks: usize) -> Result<()> {
-        match self {
-            Self::Torch => match variables.number::<usize>("LOCAL_WORLD_SIZE")? {
-                Some(local @ 2..) => bail!(
-                    "LOCAL_WORLD_SIZE is {local}, but the check runs once on each host: give \
-                     torchrun --nproc-per-node 1"
-                ),
-                _ => Ok(()),
-            },
-            Self::Slurm => match variables.number::<usize>("SLURM_STEP_NUM_NODES")? {
-                Some(nodes) if nodes < ranks => bail!(
-                    "the step has {ranks} tasks and SLURM_STEP_NUM_NODES is {nodes}, but the check \
-                     runs once on each host: give srun --ntasks={nodes} --ntasks-per-node=1"
-                ),
-                _ => Ok(()),
-            },
-        }
-    }
-
     fn meeting(self, variables: &Variables<'_>, by_hand: Option<&str>) -> Result<Meeting> {
         let needed = |name| {
             variables.text(name).with_context(|| {
@@ -193,6 +173,25 @@ impl Launcher {
         };
         let port = port.map_or_else(|| default_port(variables), Ok)?;
         Ok(Meeting { host, port })
+    }
+}
+
+/// Two ranks on one host would pass each other's tests without using a wire. Both launchers are
+/// asked, since a task of `srun` may be given torchrun's variables.
+fn ensure_one_per_host(variables: &Variables<'_>) -> Result<()> {
+    if let Some(local @ 2..) = variables.number::<usize>("LOCAL_WORLD_SIZE")? {
+        bail!(
+            "LOCAL_WORLD_SIZE is {local}, but the check runs once on each host: give torchrun \
+             --nproc-per-node 1"
+        );
+    }
+    let tasks = variables.number::<usize>(Launcher::Slurm.names(variables).1)?;
+    match tasks.zip(variables.number::<usize>("SLURM_STEP_NUM_NODES")?) {
+        Some((tasks, nodes)) if nodes < tasks => bail!(
+            "the step has {tasks} tasks and SLURM_STEP_NUM_NODES is {nodes}, but the check runs \
+             once on each host: give srun --ntasks={nodes} --ntasks-per-node=1"
+        ),
+        _ => Ok(()),
     }
 }
 

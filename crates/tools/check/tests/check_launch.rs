@@ -70,6 +70,11 @@ fn a_wrong_start_names_its_cause() {
             "SLURM_STEP_NUM_TASKS=24",
             "--ntasks=3 --ntasks-per-node=1",
         ),
+        (
+            STEP,
+            "SLURM_STEP_NUM_TASKS=24 RANK=1 WORLD_SIZE=24",
+            "--ntasks=3 --ntasks-per-node=1",
+        ),
         (STEP, "SLURM_STEP_NODELIST=gpu[1", "is no list of nodes"),
     ] {
         let said = place(&Flags::default(), &format!("{base} {more}"));

@@ -205,3 +205,17 @@ fn hosts_that_there_was_no_time_for_do_not_pass() {
     }
     assert_eq!(found(&rounds), [(0, Shape::Untested, vec![2])]);
 }
+
+#[test]
+fn what_there_was_no_time_to_repeat_accuses_nobody_and_does_not_pass() {
+    for bad in both_sorts() {
+        let mut rounds = start(8, 1);
+        let network = with(bad, |it| [[2, 6], [6, 7]].contains(&it.pair));
+        while rounds.left_in_sweep() > 0 {
+            for trial in rounds.next_round().unwrap() {
+                rounds.record(trial, network(trial));
+            }
+        }
+        assert_eq!(found(&rounds), [(0, Shape::Untested, vec![2, 6, 7])]);
+    }
+}

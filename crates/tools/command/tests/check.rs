@@ -316,18 +316,35 @@ fn a_host_that_is_started_wrongly_is_told_why() {
         return;
     };
     let _leader = Child::spawn(&mut cluster.command(0));
-    for (name, value, why) in [
-        (
-            "WORLD_SIZE",
-            "3",
-            "node1 came as rank 1 of 3 hosts, but rank 0 counts 2",
-        ),
-        ("RANK", "0", "told to meet at 10.0.0.1, which is another"),
-    ] {
-        let ended = Child::run(cluster.command(1).env(name, value));
-        assert!(ended.stderr.contains(why), "{}", ended.stderr);
-        assert_eq!(ended.status.code(), Some(2));
-    }
+    let ended = Child::run(cluster.command(1).env("WORLD_SIZE", "3"));
+    let why = "node1 came as rank 1 of 3 hosts, but rank 0 counts 2";
+    assert!(ended.stderr.contains(why), "{}", ended.stderr);
+    assert_eq!(ended.status.code(), Some(2));
+}
+
+#[test]
+fn hosts_meet_at_an_address_that_is_translated_on_its_way() {
+    let Some(cluster) = Cluster::new(2, 0..1) else {
+        return;
+    };
+    let rule = "type nat hook output priority -100; ip daddr 10.0.0.99 dnat to 10.0.0.1;";
+    let script = format!("nft 'table ip service {{ chain out {{ {rule} }}; }}'");
+    cluster.hosts.run_on(1, &script);
+    let verdict = cluster.check_with(|_, command| _ = command.env("MASTER_ADDR", "10.0.0.99"));
+    verdict.has(&[]);
+}
+
+#[test]
+fn hosts_with_eight_nics_pass_within_a_hundred_ports() {
+    let Some(cluster) = Cluster::new(4, 0..8) else {
+        return;
+    };
+    let verdict = cluster.check_with(|_, command| {
+        command.env("FABTRACE_FORCE_NUM_RAILS", "1");
+        command.env("FI_TCP_PORT_LOW_RANGE", "50000");
+        command.env("FI_TCP_PORT_HIGH_RANGE", "50100");
+    });
+    verdict.has(&[]);
 }
 
 #[test]
@@ -364,6 +381,11 @@ fn alone_it_checks_this_host() {
 
     let ended = Child::run(check().arg("--json").env("FI_PROVIDER", "none-such"));
     Verdict::of(&[ended]).has(&[("cannot_start 0", "fabtrace info")]);
+
+    let conf = sandbox.path().join("nccl.conf");
+    std::fs::write(&conf, "# FI_PROVIDER=tcp\nFABTRACE_TIMEOT=5\n").unwrap();
+    let ended = Child::run(check().arg("--json").env("NCCL_CONF_FILE", conf));
+    Verdict::of(&[ended]).has(&[("setting 0", "did you mean FABTRACE_TIMEOUT?")]);
 
     let ended = Child::run(check().env("RANK", "3"));
     assert_eq!(ended.status.code(), Some(2));

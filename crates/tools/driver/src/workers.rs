@@ -25,6 +25,8 @@ const MARK: &str = "\x1e";
 pub struct Workers<M> {
     noun: String,
     children: Vec<Child>,
+    /// How long to wait for one that is ending, if not for as long as it takes.
+    patience: Option<Duration>,
     /// `None` says that a worker's output has ended.
     news: mpsc::Receiver<(usize, Option<M>)>,
     post: mpsc::Sender<(usize, Option<M>)>,
@@ -37,9 +39,17 @@ impl<M: DeserializeOwned + Send + 'static> Workers<M> {
         Self {
             noun: noun.into(),
             children: Vec::new(),
+            patience: None,
             news,
             post,
         }
+    }
+
+    /// Gives up on one that takes longer than this to end. No signal ends a wait inside a driver.
+    #[must_use]
+    pub fn impatient(mut self, patience: Duration) -> Self {
+        self.patience = Some(patience);
+        self
     }
 
     /// Starts the next one, and gives its index.
@@ -119,9 +129,7 @@ impl<M: DeserializeOwned + Send + 'static> Workers<M> {
             drop(child.stdin.take());
         }
         for child in &mut self.children {
-            while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
-                thread::sleep(Duration::from_millis(5));
-            }
+            let _ = wait(child, Some(deadline));
         }
     }
 
@@ -132,7 +140,8 @@ impl<M: DeserializeOwned + Send + 'static> Workers<M> {
     }
 
     fn ended(&mut self, index: usize) -> io::Error {
-        (self.children[index].wait())
+        let deadline = self.patience.map(|patience| Instant::now() + patience);
+        wait(&mut self.children[index], deadline)
             .map_or_else(|error| error, |status| self.failure(index, status))
     }
 
@@ -147,10 +156,21 @@ impl<M> Drop for Workers<M> {
         for child in &mut self.children {
             let _ = child.kill();
         }
+        let deadline = self.patience.map(|patience| Instant::now() + patience);
         for child in &mut self.children {
-            let _ = child.wait();
+            let _ = wait(child, deadline);
         }
     }
+}
+
+fn wait(child: &mut Child, deadline: Option<Instant>) -> io::Result<ExitStatus> {
+    let Some(deadline) = deadline else {
+        return child.wait();
+    };
+    while Instant::now() < deadline && child.try_wait()?.is_none() {
+        thread::sleep(Duration::from_millis(5));
+    }
+    child.try_wait()?.ok_or(io::ErrorKind::TimedOut.into())
 }
 
 /// In a worker, waits for the parent's next message.

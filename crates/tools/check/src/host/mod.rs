@@ -4,6 +4,7 @@
 //! the *prober*, starts it with one rail to a device. The transport spreads a device's traffic over
 //! its rails, so only then can each NIC be tested and timed by itself.
 
+mod conf;
 mod describe;
 mod door;
 mod exchange;
@@ -29,7 +30,7 @@ const PROBER_SETTINGS: [(&str, &str); 3] = [
     // The plugin then gives up within a trial, and says why.
     ("FABTRACE_TIMEOUT", "1500ms"),
 ];
-/// How long a worker gets to tidy up before it is killed.
+/// How long a worker gets to tidy up before it is killed, and then to die.
 const EXIT_LIMIT: Duration = Duration::from_millis(500);
 /// The most characters of the plugin's that are passed on in one piece.
 const MAX_QUOTE: usize = 600;
@@ -88,6 +89,7 @@ impl Host {
             spawn(&mut worker(), &Task::Variables)?.hear_by(by)?;
         let as_in_the_job = || {
             let mut command = worker();
+            command.envs(conf::variables());
             command.envs(variables.iter().cloned());
             command
         };
@@ -132,7 +134,7 @@ fn spawn<M>(command: &mut Command, task: &Task) -> io::Result<Workers<M>>
 where
     M: DeserializeOwned + Send + 'static,
 {
-    let mut workers = Workers::new("worker");
+    let mut workers = Workers::new("worker").impatient(EXIT_LIMIT);
     workers.spawn(command)?;
     workers.tell(0, task)?;
     Ok(workers)

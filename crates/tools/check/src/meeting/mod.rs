@@ -11,7 +11,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use socket2::{Domain, Socket, Type};
 
 pub(crate) use self::line::Line;
@@ -23,30 +23,20 @@ const SEGMENT_SIZE: u32 = 536;
 const DIAL_LIMIT: Duration = Duration::from_secs(2);
 const REDIAL_AFTER: Duration = Duration::from_millis(200);
 
-/// Listens on those of the meeting place's addresses that are this host's.
-fn listen(meeting: &Meeting, deadline: Instant) -> anyhow::Result<Vec<Socket>> {
-    let failed = || format!("rank 0 cannot listen on {meeting} (--meet chooses another place)");
-    let addresses = resolve(meeting, deadline).with_context(failed)?;
-    // Many hosts know their own name as a loopback address, and not as the others know it.
-    let is_own_name = meeting.host != "localhost" && meeting.host.parse::<IpAddr>().is_err();
-    if is_own_name && addresses.iter().all(|it| it.ip().is_loopback()) {
-        let listener = bind((Ipv6Addr::UNSPECIFIED, meeting.port).into())
-            .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, meeting.port).into()));
-        return Ok(vec![listener.with_context(failed)?]);
-    }
-    let mut listeners = Vec::new();
-    for address in addresses {
-        match bind(address) {
-            Ok(listener) => listeners.push(listener),
-            Err(error) if is_foreign(&error) => {}
-            Err(error) => return Err(error).with_context(failed),
-        }
-    }
-    if listeners.is_empty() {
-        let host = &meeting.host;
-        bail!("this host is rank 0, but the hosts are told to meet at {host}, which is another");
-    }
-    Ok(listeners)
+/// Listens on the meeting place's address if this host has it, and otherwise on all. A name may mean
+/// another address to the others than it does here, and an address may be translated on its way.
+fn listen(meeting: &Meeting) -> anyhow::Result<Socket> {
+    let own = match &*meeting.host {
+        "localhost" => Some(Ipv4Addr::LOCALHOST.into()),
+        host => host.parse::<IpAddr>().ok(),
+    };
+    let any = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+    let mut attempts = (own.into_iter().chain(any)).map(|ip| bind((ip, meeting.port).into()));
+    (attempts.find(|attempt| !attempt.as_ref().is_err_and(is_foreign)))
+        .unwrap_or_else(|| Err(ErrorKind::AddrNotAvailable.into()))
+        .with_context(|| {
+            format!("rank 0 cannot listen on {meeting} (--meet chooses another place)")
+        })
 }
 
 /// Connects to the meeting place, as soon as it is there.

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use fabtrace_words as words;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, getrlimit};
 use socket2::Socket;
 
 use super::line::readable;
@@ -28,6 +28,8 @@ pub(crate) struct Attendance {
     pub(crate) joined: BTreeMap<usize, Hello>,
     /// Why each stopped taking part.
     pub(crate) lost: BTreeMap<usize, String>,
+    /// Whether any of those said so itself, and so was not cut off.
+    pub(crate) some_gave_up: bool,
     /// Why some that came were turned away.
     pub(crate) refusals: Vec<String>,
 }
@@ -37,7 +39,7 @@ pub(crate) struct Roll {
     hosts: usize,
     /// When the verdict is due.
     due: Instant,
-    listeners: Vec<Socket>,
+    listener: Option<Socket>,
     /// Connections that have not said who they are, oldest first.
     newcomers: VecDeque<Line>,
     members: BTreeMap<usize, Line>,
@@ -49,12 +51,15 @@ pub(crate) struct Roll {
 impl Roll {
     /// Starts to listen, unless the host is alone. `own` leads to this host's member.
     pub(crate) fn open(place: &Place, due: Instant, own: Line) -> anyhow::Result<Self> {
-        allow_descriptors(place.hosts + STRANGERS + SPARE_DESCRIPTORS)?;
-        let listeners = place.meeting.as_ref().map(|meeting| listen(meeting, due));
+        let needed = (place.hosts + STRANGERS + SPARE_DESCRIPTORS) as u64;
+        ensure!(
+            (getrlimit(Resource::Nofile).current).is_none_or(|limit| limit >= needed),
+            "rank 0 needs {needed} descriptors for so many hosts, and `ulimit -Hn` allows fewer"
+        );
         Ok(Self {
             hosts: place.hosts,
             due,
-            listeners: listeners.transpose()?.unwrap_or_default(),
+            listener: place.meeting.as_ref().map(listen).transpose()?,
             newcomers: [own].into(),
             members: BTreeMap::new(),
             benched: Vec::new(),
@@ -70,7 +75,7 @@ impl Roll {
     pub(crate) fn gather(&mut self, deadline: Instant) -> io::Result<()> {
         while self.members.len() < self.hosts && Instant::now() < deadline {
             let sockets = self.newcomers.iter().map(AsFd::as_fd);
-            let sockets = sockets.chain(self.listeners.iter().map(AsFd::as_fd));
+            let sockets = sockets.chain(self.listener.iter().map(AsFd::as_fd));
             let ready = readable(sockets, deadline)?;
             for (mut line, is_ready) in std::mem::take(&mut self.newcomers).into_iter().zip(ready) {
                 match if is_ready { line.advance() } else { Ok(None) } {
@@ -81,7 +86,7 @@ impl Roll {
             }
             self.accept();
         }
-        self.listeners.clear();
+        self.listener = None;
         self.newcomers.clear();
         Ok(())
     }
@@ -120,7 +125,10 @@ impl Roll {
                         let waited = words::duration(began.elapsed().as_secs_f64());
                         format!("it did not answer for {waited}")
                     }
-                    Ok(Some(Reply::Broken(why))) => why,
+                    Ok(Some(Reply::Broken(why))) => {
+                        self.attendance.some_gave_up = true;
+                        why
+                    }
                     Ok(Some(reply)) => match expect(reply) {
                         Some(answer) => {
                             answers.insert(rank, answer);
@@ -147,7 +155,7 @@ impl Roll {
 
     fn accept(&mut self) {
         let room = self.hosts - self.members.len() + STRANGERS;
-        for listener in &self.listeners {
+        if let Some(listener) = &self.listener {
             // A connection that fails here is dialled again.
             let accepted = std::iter::from_fn(|| listener.accept().ok()).take(STRANGERS);
             for line in accepted.filter_map(|(socket, _)| Line::over_tcp(socket).ok()) {
@@ -190,19 +198,4 @@ impl Roll {
         self.attendance.lost.insert(rank, why);
         self.benched.push(line);
     }
-}
-
-/// Raises the soft limit on descriptors, if it is lower than `count`.
-fn allow_descriptors(count: usize) -> anyhow::Result<()> {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let allows = |limit: Option<u64>| limit.is_none_or(|limit| limit >= count as u64);
-    ensure!(
-        allows(maximum),
-        "rank 0 needs {count} descriptors for so many hosts, and `ulimit -Hn` allows fewer"
-    );
-    if !allows(current) {
-        let current = Some(count as u64);
-        setrlimit(Resource::Nofile, Rlimit { current, maximum })?;
-    }
-    Ok(())
 }

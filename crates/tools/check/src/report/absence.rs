@@ -12,7 +12,8 @@ pub(super) fn findings(place: &Place, attendance: &Attendance, names: &Names) ->
         |(why, ranks): (&String, Vec<usize>)| sentence(&format!("{}: {why}", names.several(ranks)));
     if !lost.is_empty() {
         // If rank 0 alone is left, it may be the one that was cut off.
-        let is_deserted = joined.len() == lost.len() + 1 && !lost.contains_key(&0);
+        let is_deserted =
+            joined.len() == lost.len() + 1 && !lost.contains_key(&0) && !attendance.some_gave_up;
         let ranks = || lost.keys().copied();
         let (summary, culprits) = match is_deserted {
             true => (
@@ -67,8 +68,8 @@ fn never_joined(place: &Place, attendance: &Attendance, names: &Names) -> Option
 }
 
 const REACH_RANK_0: &str = "See whether the launcher started the check on every host, and what each \
-    printed. Check the cables and routes to rank 0, and that its firewall lets that port in. --meet \
-    chooses another address or port.";
+    printed. Check that the address is rank 0's, that cables and routes lead there, and that its \
+    firewall lets that port in. --meet chooses another address or port.";
 
 /// A member cannot tell whether it is the leader that is cut off, or itself.
 pub(super) fn of_leader(place: &Place, why: &str, names: &Names) -> Finding {

@@ -163,7 +163,7 @@ const SLOW: Symptom = Symptom {
 
 const UNTESTED: Symptom = Symptom {
     kind: Kind::Untested,
-    trouble: "nothing could be tested",
+    trouble: "too little could be tested",
     seen: Some("Their partners were at fault or dropped out, or the time ran out."),
     advice: "Mend the other findings, and run the check again.",
 };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::graph::{Bad, Graph};
+use super::graph::{Bad, Graph, are_believed, by_host};
 use super::{Failure, Pair, Record};
 
 /// Something that is wrong at one position.
@@ -31,7 +31,7 @@ pub enum Shape {
     Halves(BTreeSet<usize>),
     /// Pairs are bad, and nothing shows at which end. Both ends of each are named.
     Pairs,
-    /// No trial joined these hosts to the rest, and none was bad through a fault of theirs.
+    /// No trial joined these hosts to the rest, or too few were bad to be believed.
     Untested,
 }
 
@@ -54,7 +54,7 @@ pub(super) fn faults(graph: &Graph<'_>) -> Vec<Fault> {
     let mut unexplained = graph.bad.clone();
 
     let (guilty, unproven): (Vec<_>, Vec<_>) =
-        graph.outsiders.iter().partition(|it| it.is_at_fault());
+        graph.outsiders.iter().partition(|it| it.is_convicted());
     for outsider in &guilty {
         let hosts = outsider.hosts.clone();
         let (shape, ranks) = match hosts.len() {
@@ -68,9 +68,21 @@ pub(super) fn faults(graph: &Graph<'_>) -> Vec<Fault> {
     unexplained.retain(|(pair, _)| !pair.iter().any(|host| guilty.contains(host)));
 
     for hub in hubs(graph, &unexplained) {
-        let own = Vec::from_iter(unexplained.extract_if(.., |(pair, _)| pair.contains(&hub)));
-        faults.push(fault(Shape::HostInPart, [hub].into(), &own));
+        let (own, rest): (Vec<_>, Vec<_>) =
+            (unexplained.iter()).partition(|(pair, _)| pair.contains(&hub));
+        if are_believed(&own) {
+            faults.push(fault(Shape::HostInPart, [hub].into(), &own));
+            unexplained = rest;
+        }
     }
+
+    // The time can run out before a bad pair has been repeated, and it may have been noise.
+    let of_host = by_host(&graph.bad);
+    let always_fails = |host: usize| !graph.core.contains(&host) && are_believed(&of_host[&host]);
+    let is_doubted =
+        |bad: &mut Bad<'_>| !are_believed(&[*bad]) && !bad.0.into_iter().any(always_fails);
+    let doubted = unexplained.extract_if(.., is_doubted);
+    let mut untested = BTreeSet::from_iter(doubted.flat_map(|(pair, _)| pair));
 
     let named = BTreeSet::from_iter(unexplained.iter().flat_map(|(pair, _)| *pair));
     let (slow, failed): (Vec<_>, Vec<_>) =
@@ -80,10 +92,10 @@ pub(super) fn faults(graph: &Graph<'_>) -> Vec<Fault> {
         faults.push(fault(Shape::Pairs, ends, pairs));
     }
 
-    let untested = unproven.iter().filter(|it| it.hosts.is_disjoint(&named));
-    let untested = BTreeSet::from_iter(untested.flat_map(|it| &it.hosts).copied());
     let is_alone = graph.core.is_empty() && graph.outsiders.len() == 1;
-    if !untested.is_empty() && !is_alone {
+    let unjoined = (unproven.iter()).filter(|it| !is_alone && it.hosts.is_disjoint(&named));
+    untested.extend(unjoined.flat_map(|it| &it.hosts));
+    if !untested.is_empty() {
         faults.push(fault(Shape::Untested, untested, &[]));
     }
     faults

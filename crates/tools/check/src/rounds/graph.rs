@@ -77,13 +77,24 @@ impl<'a> Graph<'a> {
 }
 
 impl Outsider<'_> {
-    /// Whether its bad pairs have nothing in common but itself: no host of the core is in them all,
-    /// nor, if it has several hosts, one of its own.
-    pub(super) fn is_at_fault(&self) -> bool {
+    /// Whether its bad pairs are believed, and have nothing in common but itself: no host of the core
+    /// is in them all, nor, if it has several hosts, one of its own.
+    pub(super) fn is_convicted(&self) -> bool {
         let ends = BTreeSet::from_iter(self.attempts.iter().flat_map(|(pair, _)| *pair));
         let own = ends.intersection(&self.hosts).count();
-        ends.len() - own >= 2 && own >= self.hosts.len().min(2)
+        ends.len() - own >= 2 && own >= self.hosts.len().min(2) && are_believed(&self.attempts)
     }
+}
+
+/// The pairs that each host is in.
+pub(super) fn by_host<'a>(pairs: &[Bad<'a>]) -> BTreeMap<usize, Vec<Bad<'a>>> {
+    let mut by_host = BTreeMap::<_, Vec<_>>::new();
+    for &bad in pairs {
+        for host in bad.0 {
+            by_host.entry(host).or_default().push(bad);
+        }
+    }
+    by_host
 }
 
 /// How many trials these pairs have had in all.

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::graph::{Bad, Graph, Outsider, are_believed, tries};
+use super::graph::{Bad, Graph, are_believed, by_host, tries};
 use super::{Pair, pair};
 
 /// One round's pairs at one position. There are none once nothing is in doubt.
@@ -13,8 +13,7 @@ pub(super) fn pairs(graph: &Graph<'_>) -> Vec<Pair> {
     let mut free = graph.core.clone();
     let mut pairs = Vec::new();
 
-    let is_settled = |it: &Outsider<'_>| it.is_at_fault() && are_believed(&it.attempts);
-    let mut suspects = Vec::from_iter(graph.outsiders.iter().filter(|it| !is_settled(it)));
+    let mut suspects = Vec::from_iter(graph.outsiders.iter().filter(|it| !it.is_convicted()));
     suspects.sort_by_key(|suspect| tries(&suspect.attempts));
     for suspect in suspects {
         let tried = by_host(&suspect.attempts);
@@ -58,16 +57,6 @@ fn in_search_of_a_core(graph: &Graph<'_>) -> Vec<Pair> {
         Some(pair(host, partner))
     };
     suspects.into_iter().filter_map(find_partner).collect()
-}
-
-fn by_host<'a>(pairs: &[Bad<'a>]) -> BTreeMap<usize, Vec<Bad<'a>>> {
-    let mut by_host = BTreeMap::<_, Vec<_>>::new();
-    for &bad in pairs {
-        for host in bad.0 {
-            by_host.entry(host).or_default().push(bad);
-        }
-    }
-    by_host
 }
 
 fn least_tried(hosts: &BTreeSet<usize>, tried: &BTreeMap<usize, Vec<Bad<'_>>>) -> Option<usize> {

@@ -52,6 +52,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         meet: args.meet,
     };
     let place = Place::find(&flags, |name| env::var(name).ok())?;
+    crate::run::raise_descriptor_limit();
     let program = env::current_exe()?;
     let worker = move || {
         let mut command = Command::new(&program);

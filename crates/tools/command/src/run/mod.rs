@@ -106,7 +106,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 /// The transport takes descriptors for each peer, and the usual soft limit is 1,024. Some programs
 /// close every possible descriptor before they start another, so it is not raised without bound.
-fn raise_descriptor_limit() {
+pub(crate) fn raise_descriptor_limit() {
     const AMPLE: u64 = 1 << 20;
     let limit = getrlimit(Resource::Nofile);
     let wanted = limit.maximum.map_or(AMPLE, |hard| hard.min(AMPLE));
