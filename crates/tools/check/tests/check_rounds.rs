@@ -219,3 +219,19 @@ fn what_there_was_no_time_to_repeat_accuses_nobody_and_does_not_pass() {
         assert_eq!(found(&rounds), [(0, Shape::Untested, vec![2, 6, 7])]);
     }
 }
+
+#[test]
+fn retests_that_have_the_cpus_to_themselves_accuse_nobody() {
+    for seed in 0..100 {
+        let (mut rounds, mut rng) = (start(8, 8), Rng::with_seed(seed));
+        let mut share = 1;
+        while let Some(trials) = rounds.next_round() {
+            for trial in trials {
+                let speed = FULL * share / rng.u64(1..=5);
+                rounds.record(trial, Ok([speed; 2]));
+            }
+            share = if rounds.left_in_sweep() == 0 { 8 } else { 1 };
+        }
+        assert_eq!(found(&rounds), [], "seed {seed}");
+    }
+}

@@ -7,6 +7,8 @@ use super::{Pair, Record};
 
 /// A pair is slow if the typical speed is more than this many times its own.
 const SLOW_BY: u64 = 3;
+/// In the sweep all NICs work at once, so busy CPUs can make any of them slow. Retests are quieter.
+const RETESTS_IF_SLOW: usize = 2;
 
 /// A pair that failed or was slow.
 pub(super) type Bad<'a> = (Pair, &'a Record);
@@ -105,7 +107,10 @@ pub(super) fn tries(pairs: &[Bad<'_>]) -> usize {
 /// Whether there have been enough trials of these pairs to believe them.
 pub(super) fn are_believed(pairs: &[Bad<'_>]) -> bool {
     let needed = pairs.iter().map(|(_, record)| record.tries_needed()).max();
+    let retests: usize = pairs.iter().map(|(_, record)| record.retests).sum();
+    let are_only_slow = pairs.iter().all(|(_, record)| record.outcome.is_ok());
     needed.is_some_and(|needed| tries(pairs) >= needed)
+        && (!are_only_slow || retests >= RETESTS_IF_SLOW)
 }
 
 /// The hosts that have never worked, though they have had several partners that have.

@@ -41,6 +41,9 @@ pub struct Rounds {
     /// For each round of the sweep that is still to come, the bits in which partners differ.
     sweep: std::vec::IntoIter<usize>,
     retests: usize,
+    /// The typical speeds at the end of the sweep. A retest has fewer trials to share the CPUs and
+    /// the switches with, so its speeds may clear a suspect, but must not raise the bar for the rest.
+    swept_speeds: BTreeMap<u32, u64>,
 }
 
 /// The NICs at one position in all hosts.
@@ -64,6 +67,7 @@ impl Rounds {
             present: ranks,
             nics: rated_speeds.iter().map(position).collect(),
             retests: 0,
+            swept_speeds: BTreeMap::new(),
         }
     }
 
@@ -84,15 +88,16 @@ impl Rounds {
             return None;
         }
         self.retests += 1;
-        let typical = self.typical_speeds();
-        let trials = self.trials(|position| retest::pairs(&self.graph(position, &typical)));
+        self.swept_speeds = self.typical_speeds();
+        let typical = &self.swept_speeds;
+        let trials = self.trials(|position| retest::pairs(&self.graph(position, typical)));
         (!trials.is_empty()).then_some(trials)
     }
 
     /// Takes note of how a trial went.
     pub fn record(&mut self, Trial { nic, pair }: Trial, outcome: Outcome) {
         let records = &mut self.nics[nic].records;
-        let record = Record::after(records.remove(&pair), outcome);
+        let record = Record::after(records.remove(&pair), outcome, self.retests > 0);
         records.insert(pair, record);
     }
 
@@ -135,7 +140,8 @@ impl Rounds {
             speeds.sort_unstable();
             Some((rated, *speeds.get(speeds.len() * 2 / 3)?))
         };
-        alike.into_iter().filter_map(typical).collect()
+        let now = alike.into_iter().filter_map(typical);
+        now.chain(self.swept_speeds.clone()).collect()
     }
 
     fn trials(&self, pairs: impl Fn(&Position) -> Vec<Pair>) -> Vec<Trial> {

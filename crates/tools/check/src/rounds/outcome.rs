@@ -57,14 +57,21 @@ pub type Outcome = Result<[u64; 2], Failure>;
 pub struct Record {
     /// How many there were.
     pub tries: usize,
+    /// How many of them came after the sweep.
+    pub retests: usize,
     /// The best of them, since noise only ever makes a trial worse. But corruption is never noise.
     pub outcome: Outcome,
 }
 
 impl Record {
-    pub(super) fn after(earlier: Option<Self>, outcome: Outcome) -> Self {
+    pub(super) fn after(earlier: Option<Self>, outcome: Outcome, is_retest: bool) -> Self {
+        let retests = usize::from(is_retest);
         let Some(earlier) = earlier else {
-            return Self { tries: 1, outcome };
+            return Self {
+                tries: 1,
+                retests,
+                outcome,
+            };
         };
         let outcome = match (earlier.outcome, outcome) {
             (Ok([a, b]), Ok([c, d])) => Ok([a.max(c), b.max(d)]),
@@ -76,6 +83,7 @@ impl Record {
         };
         Self {
             tries: earlier.tries + 1,
+            retests: earlier.retests + retests,
             outcome,
         }
     }
