@@ -201,10 +201,10 @@ fn symptom(cause: Cause) -> Symptom {
              FI_TCP_PORT_LOW_RANGE and FI_TCP_PORT_HIGH_RANGE.",
         ),
         Cause::Dropped => cannot_connect(
-            Some("A plain TCP connection to an open port got no answer, though the host is up."),
+            Some("A plain TCP connection to an open port got no answer, and no error."),
             "Look for a firewall that drops packets. If it can pass only some ports, name them in \
-             FI_TCP_PORT_LOW_RANGE and FI_TCP_PORT_HIGH_RANGE. If there is none, follow the path \
-             there and back.",
+             FI_TCP_PORT_LOW_RANGE and FI_TCP_PORT_HIGH_RANGE. If there is none, check the cable, \
+             and follow the path there and back.",
         ),
         Cause::Fabric => cannot_connect(
             Some("Plain TCP gets through at the lifelines' address, but the plugin does not."),
