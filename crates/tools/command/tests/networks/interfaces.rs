@@ -43,6 +43,27 @@ fn nccl_socket_ifname_is_followed_and_bridges_are_passed_over() {
 }
 
 #[test]
+fn a_bridge_with_the_default_route_is_used_whatever_its_name() {
+    on_each_libfabric(|new| {
+        let Some((job, hosts)) = new(1) else { return };
+        add_bridges(&hosts);
+        for host in 0..2 {
+            let script = format!(
+                "ip link add br-0 up type bridge
+                ip address flush dev net0
+                ip link set net0 master br-0
+                ip address add 10.0.0.{}/24 dev br-0
+                ip route add default dev br-0
+                until ip link show br-0 | grep -q 'state UP'; do sleep 0.05; done",
+                host + 1
+            );
+            hosts.run_on(host, &script);
+        }
+        assert_eq!(Trial::start(unnamed(job)).succeeds(), [""; 0]);
+    });
+}
+
+#[test]
 fn every_port_is_in_the_range_that_a_firewall_opens() {
     on_each_libfabric(|new| {
         let Some((job, hosts)) = new(2) else { return };
