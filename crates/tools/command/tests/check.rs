@@ -1,6 +1,7 @@
 //! `fabtrace check`, between hosts that are network namespaces.
 
 use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -16,10 +17,14 @@ struct Cluster {
     count: usize,
     nics: Vec<String>,
     sandbox: Sandbox,
+    _turn: Option<MutexGuard<'static, ()>>,
 }
 
 impl Cluster {
     fn new(count: usize, tested: std::ops::Range<usize>) -> Option<Self> {
+        // All hosts share this machine's CPUs, and must each start libfabric within the check's time.
+        static LARGE: Mutex<()> = Mutex::new(());
+        let turn = (count > 3).then(|| LARGE.lock().unwrap_or_else(PoisonError::into_inner));
         let hosts = Hosts::new(count, tested.end)?;
         for host in 0..count {
             (tested.clone()).for_each(|rail| hosts.shape(host, rail, MBITS));
@@ -29,6 +34,7 @@ impl Cluster {
             count,
             nics: tested.map(|rail| format!("net{rail}")).collect(),
             sandbox: Sandbox::new(),
+            _turn: turn,
         })
     }
 
