@@ -24,6 +24,8 @@ pub(crate) struct Subject {
     python: Option<Python>,
     /// Whether a thread held the interpreter's lock when its stack was last taken.
     is_locked: bool,
+    /// Whether it could not be asked for the last dump that was wanted.
+    pub(crate) owes_dump: bool,
     /// Whether its file was gone when it was last looked for.
     is_missing: bool,
 }
@@ -44,6 +46,7 @@ impl Subject {
             },
             python: None,
             is_locked: false,
+            owes_dump: false,
             is_missing: false,
         })
     }
@@ -143,6 +146,7 @@ impl Subject {
     /// thread that ends a job whose watchdog hangs. So a rank that holds it is not asked.
     pub(crate) fn ask_for_flight_dump(&mut self) -> Option<Asked> {
         let can_answer = !self.is_locked && self.recording.moment.liveness == Liveness::Running;
+        self.owes_dump = !can_answer;
         can_answer.then(|| self.find_flight_recorder()?.ask())?
     }
 

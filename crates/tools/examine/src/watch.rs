@@ -53,6 +53,9 @@ struct Stall {
     /// How many ranks had failed or ended before it.
     troubles: usize,
     stacks: Option<Instant>,
+    /// When a rank had last posted, as of those stacks, and whether that was later than before.
+    posted_ns: u64,
+    has_moved: bool,
     dumps: Option<Vec<Asked>>,
     /// Its files in `FABTRACE_DIR`.
     saved: Option<Vec<PathBuf>>,
@@ -178,6 +181,12 @@ impl Watch {
         self.ranks.iter().filter(is_troubled).count()
     }
 
+    /// When the last operation was posted, by any rank.
+    fn posted_ns(&self) -> u64 {
+        let latest = self.ranks.iter().flat_map(|rank| &rank.recording.latest);
+        latest.map(|op| op.time_ns).max().unwrap_or(0)
+    }
+
     /// The stall that is going on, or else a new one.
     fn take_stall(&mut self) -> Stall {
         self.stall.take().unwrap_or_else(|| Stall {
@@ -185,6 +194,8 @@ impl Watch {
             seen: Instant::now(),
             troubles: self.troubles(),
             stacks: None,
+            posted_ns: self.posted_ns(),
+            has_moved: false,
             dumps: None,
             saved: None,
             is_signalled: false,
@@ -209,6 +220,19 @@ impl Watch {
         if is_due {
             self.take_stacks();
             stall.stacks = Some(Instant::now());
+            // A hang can follow a checkpoint between two looks. What was taken is then out of date,
+            // and is taken again once the ranks have come to rest.
+            let posted_ns = self.posted_ns();
+            let is_at_rest = posted_ns == stall.posted_ns;
+            if is_at_rest && stall.has_moved {
+                stall.dumps = None;
+                remove(stall.saved.take().iter().flatten());
+            }
+            (stall.posted_ns, stall.has_moved) = (posted_ns, !is_at_rest);
+            if let Some(dumps) = &mut stall.dumps {
+                let owing = self.ranks.iter_mut().filter(|rank| rank.owes_dump);
+                dumps.extend(owing.filter_map(Subject::ask_for_flight_dump));
+            }
         }
         if stall.dumps.is_none() && (is_long || (age >= DUMP_AFTER && self.may_dump())) {
             stall.dumps = Some(self.ask_for_dumps());

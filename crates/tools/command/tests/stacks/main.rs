@@ -87,6 +87,28 @@ fn a_wrong_order_is_named_by_its_line_and_groups() {
 }
 
 #[test]
+fn a_hang_that_follows_a_pause_unseen_gets_dumps_of_its_own() {
+    let Some(rig) = Rig::new() else { return };
+    let mut job = Child::spawn(rig.command(&[], "late").envs([STALL_SOON]));
+    rig.wait_for_saved(RANKS);
+    job.signal(Signal::STOP);
+    fs::write(rig.sandbox.path().join("board/go"), "").unwrap();
+    rig.wait_until_warm();
+    wait_until("the hang", || rig.is_still());
+    job.signal(Signal::CONT);
+    rig.wait_for_saved(RANKS);
+    rig.kill(job);
+}
+
+#[test]
+fn a_rank_gives_its_dump_once_it_lets_go_of_the_interpreter() {
+    let Some(rig) = Rig::new() else { return };
+    let job = Child::spawn(rig.command(&[], "locked").envs([STALL_SOON]));
+    rig.wait_for_stall(RANKS);
+    rig.kill(job);
+}
+
+#[test]
 fn a_wrong_shape_is_named_by_its_line() {
     after_sigkill("shape", "mismatch", |_, report| {
         let line = frame("reduce_metrics", "metrics");

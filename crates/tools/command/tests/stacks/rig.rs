@@ -22,6 +22,10 @@ fn source(name: &str) -> PathBuf {
         .join(name)
 }
 
+fn modified(path: &Path) -> Option<std::time::SystemTime> {
+    fs::metadata(path).and_then(|file| file.modified()).ok()
+}
+
 /// The frame of `train.py` at the line with this comment.
 pub(crate) fn frame(function: &str, comment: &str) -> Value {
     let (file, comment) = (source("train.py"), format!("  # {comment}"));
@@ -100,7 +104,17 @@ impl Rig {
     /// Waits until `run` has seen the last stall, which is when it saves the ranks' records.
     pub(crate) fn wait_for_stall(&self, dumps: usize) {
         self.wait_until_warm();
-        let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
+        self.wait_for_saved(dumps);
+    }
+
+    /// Whether no rank has taken a step for 2 s.
+    pub(crate) fn is_still(&self) -> bool {
+        let last_step = modified(&self.sandbox.path().join("board"));
+        last_step.is_some_and(|it| it.elapsed().is_ok_and(|it| it.as_secs() >= 2))
+    }
+
+    /// Waits for clues of every rank, and this many Flight Recorder dumps, from after the last step.
+    pub(crate) fn wait_for_saved(&self, dumps: usize) {
         wait_until("the stall to be saved", || {
             let last_step = modified(&self.sandbox.path().join("board"));
             let files = fs::read_dir(self.sandbox.dir())
@@ -112,9 +126,7 @@ impl Rig {
             });
             let names = Vec::from_iter(fresh.map(|file| file.file_name().display().to_string()));
             let count = |part| names.iter().filter(|name| name.contains(part)).count();
-            let is_still =
-                last_step.is_some_and(|it| it.elapsed().is_ok_and(|it| it.as_secs() >= 2));
-            is_still && (count("-lookout.ftclue"), count("nccl_trace_")) == (RANKS, dumps)
+            self.is_still() && (count("-lookout.ftclue"), count("nccl_trace_")) == (RANKS, dumps)
         });
     }
 

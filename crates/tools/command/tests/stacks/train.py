@@ -23,12 +23,16 @@ def strikes(fault):
 
 def next_batch():
     secret = "a value that no stack may hold"
-    if strikes("loader") or strikes("private"):
+    if strikes("locked"):
+        ctypes.PyDLL(None).sleep(5)
+    if any(map(strikes, ["loader", "private", "late", "locked"])):
         time.sleep(200 + len(secret))  # loader
     if strikes("crash"):
         os.kill(os.getpid(), signal.SIGKILL)
     if (FAULT, rank) == ("slow", 2):
         time.sleep(0.2)  # slow
+    while (FAULT, rank, step) == ("late", 2, 8) and not Path(BOARD, "go").exists():
+        time.sleep(0.01)
 
 
 def reduce_metrics():
