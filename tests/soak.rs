@@ -31,6 +31,8 @@ const WINDOW: usize = 4;
 const MAX_SIZE: usize = 512 << 10;
 const MAX_MESSAGES: usize = 256;
 const LONGEST_EPOCH: Duration = Duration::from_secs(10);
+/// An ended communicator's engine is kept for 2 s, and this leaves time for busy cores.
+const LINGERING: Duration = Duration::from_secs(10);
 
 static CONNECTIONS: AtomicU64 = AtomicU64::new(0);
 static MESSAGES: AtomicU64 = AtomicU64::new(0);
@@ -63,6 +65,7 @@ fn length() -> Duration {
 
 fn soak(rank: &Rank) {
     let epochs = (length().div_duration_f64(LONGEST_EPOCH) as u32).max(4);
+    let quarter = epochs as usize / 4;
     let (net, over) = (rank.net(), AtomicBool::new(false));
     EverySink::assert_on();
     let (mut lasting, mut passing, mut usage) = (pool(), pool(), Vec::new());
@@ -76,23 +79,28 @@ fn soak(rank: &Rank) {
             });
             usage.push(Usage::now());
         }
+        // How many engines linger now depends on how the epochs fell in time. A leak would stay.
+        let (early, since) = (Usage::floor(&usage[quarter..2 * quarter]), Instant::now());
+        while Usage::now().descriptors > early.descriptors && since.elapsed() < LINGERING {
+            thread::sleep(Duration::from_millis(100));
+        }
+        usage.push(Usage::now());
+        rank.barrier("measured");
         over.store(true, Relaxed);
     });
 
     let [connections, messages, bytes] = [&CONNECTIONS, &MESSAGES, &BYTES].map(|n| n.load(Relaxed));
-    let quarter = usage.len() / 4;
     let [early, late] = [
         &usage[quarter..2 * quarter],
-        &usage[usage.len() - quarter..],
+        &usage[usage.len() - quarter - 1..],
     ]
     .map(Usage::floor);
     eprintln!("checked {bytes} bytes in {messages} messages on {connections} connections");
     eprintln!("second quarter: {early:?}\nlast quarter:   {late:?}");
     assert!(connections >= u64::from(epochs + 1) * SLOTS as u64);
-    // An ended communicator's engine is kept for a moment, so a short run has a few more late.
     let slack = Usage {
         threads: 1,
-        descriptors: 32,
+        descriptors: 16,
         heap_kib: 16 << 10,
         resident_kib: 16 << 10,
     };
