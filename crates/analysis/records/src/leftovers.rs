@@ -60,7 +60,7 @@ pub fn prune(dir: &RunDir) {
 
 /// Removes the areas of ended processes whose files have gone, from whichever run folder, and
 /// then the oldest of the others until they are within the bound.
-pub fn prune_areas() {
+fn prune_areas() {
     let mut kept = Vec::new();
     for (area, home, memory) in Area::abandoned() {
         let tables = live::read(memory.words(), Depth::Tables);

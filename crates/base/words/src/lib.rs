@@ -8,6 +8,8 @@ pub use roster::{CommName, Roster};
 
 /// How many items of a list are spelled out.
 const LISTED: usize = 6;
+/// The columns of a report.
+const WIDTH: usize = 100;
 
 /// `4.2 ms`, `10 min`.
 pub fn duration(seconds: f64) -> String {
@@ -107,6 +109,15 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// Breaks a text into [`printable`] lines that fit in a report after `indent` columns.
+pub fn wrap(text: &str, indent: usize) -> Vec<String> {
+    let options = textwrap::Options::new(WIDTH.saturating_sub(indent))
+        .break_words(false)
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    let text = printable(text);
+    Vec::from_iter(textwrap::wrap(&text, options).into_iter().map(String::from))
 }
 
 #[cfg(test)]

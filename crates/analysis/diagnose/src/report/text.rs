@@ -5,7 +5,6 @@ use std::fmt;
 use super::{Kind, Report, Verdict, lateness, tables};
 use crate::words;
 
-const WIDTH: usize = 100;
 /// How many findings are spelled out.
 const SHOWN: usize = 5;
 
@@ -128,10 +127,7 @@ fn paragraph(f: &mut fmt::Formatter<'_>, label: (&str, Style), text: (&str, Styl
     };
     let indent = " ".repeat(label.0.len());
     let mut lead = paint(label.0, label.1);
-    let options = textwrap::Options::new(WIDTH.saturating_sub(indent.len()))
-        .break_words(false)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    for line in textwrap::wrap(&words::printable(text.0), options) {
+    for line in words::wrap(text.0, indent.len()) {
         writeln!(f, "{lead}{}", paint(&line, text.1))?;
         lead.clone_from(&indent);
     }

@@ -6,7 +6,6 @@ use fabtrace_words as words;
 
 use super::Report;
 
-const WIDTH: usize = 100;
 /// How many findings are spelled out, and how much evidence of each.
 const SHOWN: (usize, usize) = (20, 6);
 
@@ -33,11 +32,6 @@ impl fmt::Display for Report {
 
 /// Writes the label, and the text wrapped beside it. All that other hosts said passes through here.
 fn paragraph(f: &mut fmt::Formatter<'_>, label: &str, text: &str) -> fmt::Result {
-    let indent = " ".repeat(label.len());
-    let options = textwrap::Options::new(WIDTH)
-        .initial_indent(label)
-        .subsequent_indent(&indent)
-        .break_words(false)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    writeln!(f, "{}", textwrap::fill(&words::printable(text), options))
+    let indent = format!("\n{}", " ".repeat(label.len()));
+    writeln!(f, "{label}{}", words::wrap(text, label.len()).join(&indent))
 }
