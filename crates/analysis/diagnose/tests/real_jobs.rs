@@ -14,6 +14,7 @@ type Truth = Option<(Kind, Option<i32>, &'static str)>;
 #[rustfmt::skip]
 const SAMPLES: &[(&str, Truth)] = &[
     ("fabtrace-ddp-slow-receiver", Some((SlowRail, Some(2), "(eth0) is slow from rank 1"))),
+    ("fabtrace-experts-drifting-clock", Some((Straggler, Some(2), "on the CPU,"))),
     ("fabtrace-fsdp-slow-gpu", Some((Straggler, Some(2), "on the GPU,"))),
     ("fabtrace-pipeline-slow-cpu", Some((Straggler, Some(1), "up to"))),
     ("fabtrace-pipeline-unplugged", Some((StuckRail, None, "to rank 2"))),

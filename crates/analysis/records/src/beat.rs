@@ -10,6 +10,8 @@ use crate::layout::checksum;
 pub(crate) const CELLS: usize = LATEST + 24;
 const LATEST: usize = 2;
 const SECOND_NS: u64 = 1_000_000_000;
+/// A wall clock that seems to drift by more than this has stepped.
+const MAX_DRIFT_PPB: f64 = 2e6;
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Beat {
@@ -62,5 +64,54 @@ impl Beat {
             &mut self.exited,
         ];
         own.into_iter().chain(self.pace.words())
+    }
+}
+
+/// How much faster the wall clock ran than the event clock. It is the median over all pairs of beats,
+/// since a beat may have been interrupted between its two readings.
+pub(crate) fn drift_ppb(beats: &[Beat]) -> i32 {
+    let between = |early: &Beat, late: &Beat| {
+        let span = (late.time_ns.checked_sub(early.time_ns)).filter(|&ns| ns >= SECOND_NS / 2)?;
+        let gained = late.wall_ns.wrapping_sub(early.wall_ns).wrapping_sub(span);
+        let ppb = gained.cast_signed() as f64 / span as f64 * 1e9;
+        (ppb.abs() <= MAX_DRIFT_PPB).then_some(ppb as i32)
+    };
+    let beats = &beats[beats.len().saturating_sub(CELLS)..];
+    let from = |early| beats.iter().filter_map(move |late| between(early, late));
+    let mut rates = Vec::from_iter(beats.iter().flat_map(from));
+    rates.sort_unstable();
+    rates.get(rates.len() / 2).copied().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Moment;
+
+    #[test]
+    fn drift_is_measured_despite_a_step_and_an_interrupted_beat_and_is_allowed_for() {
+        let beat = |(second, error_ns): (u64, u64)| Beat {
+            time_ns: second * SECOND_NS,
+            wall_ns: second * (SECOND_NS - 400_000) + error_ns,
+            ..Beat::default()
+        };
+        let step = 5 * SECOND_NS;
+        let beats = [
+            (1, 0),
+            (8, step),
+            (12, step + 3_000_000),
+            (14, step),
+            (15, step),
+            (16, step),
+        ];
+        let beats = beats.map(beat);
+        let moment = Moment {
+            heartbeat_ns: beats[5].time_ns,
+            heartbeat_wall_ns: beats[5].wall_ns,
+            drift_ppb: drift_ppb(&beats),
+            ..Moment::default()
+        };
+        assert_eq!(moment.drift_ppb, -400_000);
+        assert_eq!(moment.wall_ns(beats[1].time_ns), beats[1].wall_ns);
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Direction, Fault, OpStart, Outcome};
 
-use crate::beat::Beat;
+use crate::beat::{self, Beat};
 use crate::layout::{
     self, CHECKED, MAX_CELLS, Progress, RawRecord, TableId, choice, communicator, connection,
     counter, header, row, total,
@@ -89,6 +89,7 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
     // After the records, so that it covers those overwritten meanwhile.
     let beats = reader.beats();
     recording.moment = reader.moment(beats.last().ok_or(LoadError::Damaged)?);
+    recording.moment.drift_ppb = beat::drift_ppb(&beats);
     let paced = beats.iter().filter(|beat| beat.pace.operations > 0);
     recording.paces = Vec::from_iter(paced.map(|beat| Timed {
         time_ns: beat.time_ns,

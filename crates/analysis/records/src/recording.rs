@@ -119,12 +119,16 @@ pub struct Moment {
     pub unfinished: u64,
     /// How the process ended, if `fabtrace run` saw it.
     pub ending: Option<Ending>,
+    /// How much faster the wall clock ran than the event clock, in parts per billion.
+    pub drift_ppb: i32,
 }
 
 impl Moment {
     /// A time of the event clock, on the wall clock.
     pub fn wall_ns(&self, time_ns: u64) -> u64 {
-        time_ns.wrapping_add(self.heartbeat_wall_ns.wrapping_sub(self.heartbeat_ns))
+        let since = time_ns.wrapping_sub(self.heartbeat_ns).cast_signed();
+        let drift = (since as f64 * f64::from(self.drift_ppb) / 1e9) as i64;
+        (self.heartbeat_wall_ns).wrapping_add_signed(since.wrapping_add(drift))
     }
 
     /// When the copy was taken, on the event clock.

@@ -51,6 +51,7 @@ macro_rules! numbers {
 numbers! {
     u64: |word| word;
     u32: |word| word as u32;
+    i32: |word| word as i32;
     u8: |word| word as u8;
     bool: |word| word != 0;
     Direction: |word| choice(Self::ALL, word);
@@ -113,7 +114,7 @@ structs! {
     Gap { part, loss, count }
     Moment {
         reason, liveness, taken_wall_ns, started_ns, heartbeat_ns, heartbeat_wall_ns,
-        overwritten_ns, errors, stalls, unfinished, ending
+        overwritten_ns, errors, stalls, unfinished, ending, drift_ppb
     }
     Pace {
         first_ns, last_ns, operations, cpu_ns, gpu_ns, blind_ns, core_wait_ns, pauses_ns, rests,

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::paths::{Path, Transits};
+use super::paths::{Path, Transfer, Transits};
 use crate::job::Job;
 use crate::{Seconds, stats};
 
@@ -19,6 +19,8 @@ const MEDIAN_RATIO: f64 = 10.0;
 const MIN_BURST_BYTES: u64 = 32 << 10;
 /// What a transfer may be delayed by where threads always wait for a core.
 const STARVED: Seconds = 0.02;
+/// No two clocks drift apart faster.
+const MAX_DRIFT: f64 = 1e-3;
 
 /// How one path compares with the best of its kind.
 #[derive(Debug, Clone, Copy)]
@@ -44,6 +46,8 @@ struct Spread {
     offset: Seconds,
     quick: Seconds,
     median: Seconds,
+    /// The same, less what a drifting clock explains.
+    steady: Seconds,
     slow: Seconds,
 }
 
@@ -70,7 +74,7 @@ pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison
             .iter()
             .filter(|(_, t)| t.len() >= MIN_SAMPLES)
         {
-            let at = |q| stats::quantile(times.iter().copied(), q).unwrap_or_default();
+            let at = |q| stats::quantile(times.iter().map(|it| it.took), q).unwrap_or_default();
             let [quick, median, slow] = [0.1, 0.5, 0.75].map(at);
             let (samples, offset) = (times.len(), transits.offset);
             spreads.push(Spread {
@@ -80,6 +84,7 @@ pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison
                 offset,
                 quick,
                 median,
+                steady: without_drift(times).unwrap_or(median),
                 slow,
             });
         }
@@ -98,6 +103,30 @@ pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison
         known.jitter = jitter;
     }
     worst.into_values().collect()
+}
+
+/// The median time, were all transfers as quick as at the better end of their trend. A clock that
+/// drifts makes them seem ever slower or ever quicker, which a slow link does not.
+fn without_drift(transfers: &[Transfer]) -> Option<Seconds> {
+    let mut transfers = transfers.to_vec();
+    transfers.sort_by(|a, b| a.left.total_cmp(&b.left));
+    let (early, late) = transfers.split_at(transfers.len() / 2);
+    let rise = |of: fn(&Transfer) -> Seconds| {
+        Some(stats::median(late.iter().map(of))? - stats::median(early.iter().map(of))?)
+    };
+    let span = Some(rise(|it| it.left)?).filter(|&span| span > 0.0)?;
+    let slope = (rise(|it| it.took)? / span).clamp(-MAX_DRIFT, MAX_DRIFT);
+    let best = if slope > 0.0 {
+        early.first()
+    } else {
+        late.last()
+    }?
+    .left;
+    stats::median(
+        transfers
+            .iter()
+            .map(|it| it.took - slope * (it.left - best)),
+    )
 }
 
 /// Rails between the same two ports have the same clocks, so the offset cancels.
@@ -141,7 +170,7 @@ fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
             let slow = spread.quick > MIN_RATIO * usual + excused
                 || (spread.samples >= 2 * MIN_SAMPLES
                     && 1 << spread.class >= MIN_BURST_BYTES
-                    && spread.median > MEDIAN_RATIO * usual + excused);
+                    && spread.steady > MEDIAN_RATIO * usual + excused);
             spread.against(None, spread.median - spread.offset - usual, slow)
         }));
     }

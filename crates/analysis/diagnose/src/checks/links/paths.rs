@@ -22,11 +22,18 @@ pub(crate) struct Path {
     pub(crate) rail: Option<u8>,
 }
 
+/// When something left, and how long it seems to have taken.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Transfer {
+    pub(super) left: Seconds,
+    pub(super) took: Seconds,
+}
+
 /// The times in transit on one path. Each holds the offset between the two clocks.
 #[derive(Debug, Default)]
 pub(super) struct Transits {
     /// By the logarithm of the size.
-    pub(super) classes: BTreeMap<u32, Vec<Seconds>>,
+    pub(super) classes: BTreeMap<u32, Vec<Transfer>>,
     /// The most of each time that can be that offset.
     pub(super) offset: Seconds,
     /// The quickest of anything between the two ports, and of anything the other way.
@@ -35,9 +42,12 @@ pub(super) struct Transits {
 }
 
 impl Transits {
-    fn add(&mut self, bytes: u64, transit: Seconds) {
+    fn add(&mut self, bytes: u64, left: Seconds, took: Seconds) {
         if let Some(class) = bytes.checked_ilog2() {
-            self.classes.entry(class).or_default().push(transit);
+            self.classes
+                .entry(class)
+                .or_default()
+                .push(Transfer { left, took });
         }
     }
 }
@@ -73,7 +83,7 @@ fn add_link(paths: &mut BTreeMap<Path, Transits>, link: Link<'_>) {
     for (sample, transit) in samples().filter(|(sample, _)| !sample.eager) {
         let rail = Some(sample.rail);
         let transits = paths.entry(Path { from, to, rail }).or_default();
-        transits.add(sample.bytes.into(), transit);
+        transits.add(sample.bytes.into(), sample.time, transit);
     }
     let quickest = stats::min(samples().map(|(_, transit)| transit));
     let back = stats::min(link.receiver.control_transits(link.sender));
@@ -108,6 +118,6 @@ fn add_route(paths: &mut BTreeMap<Path, Transits>, route: Route<'_>) {
     let is_in_time =
         receiver.ready_at - sender.ready_at < waited.max(0.0) || receiver.ready > SLOTS;
     if is_in_time {
-        transits.add(sender.bytes, waited);
+        transits.add(sender.bytes, sender.ready_at, waited);
     }
 }
