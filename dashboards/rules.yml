@@ -1,4 +1,53 @@
 groups:
+  # One alert for each finding of `fabtrace watch`. Two copies of it give the same alerts as one.
+  - name: fabtrace-findings
+    rules:
+      - record: finding:fabtrace_finding:max
+        expr: max by (job_id, kind, host, rank, nic, node, pod) (fabtrace_finding)
+
+      - alert: FabtraceStall
+        # Any kind that a later release adds is taken for a stall.
+        expr: finding:fabtrace_finding:max{kind!~"died|failed|mismatch|slow_rail|straggler|not_polling"}
+        labels:
+          severity: critical
+        annotations: &finding
+          summary: >-
+            {{ $labels.kind }}
+            {{- with $labels.job_id }} in job {{ . }}{{ end }}
+            {{- with $labels.rank }}, rank {{ . }}{{ end }}
+            {{- with $labels.nic }}, NIC {{ . }}{{ end }}
+            {{- with $labels.pod }}, pod {{ . }}{{ end }}
+            {{- with or $labels.node $labels.host }}, on {{ . }}{{ end }}
+          description: The log of `fabtrace watch` names the folder with its evidence and its page.
+
+      - alert: FabtraceErrors
+        expr: finding:fabtrace_finding:max{kind=~"died|failed|mismatch"}
+        labels:
+          severity: critical
+        annotations: *finding
+
+      - alert: FabtraceSlowRail
+        expr: finding:fabtrace_finding:max{kind=~"slow_rail"}
+        labels:
+          severity: warning
+        annotations: *finding
+
+      - alert: FabtraceStraggler
+        expr: finding:fabtrace_finding:max{kind=~"straggler|not_polling"}
+        labels:
+          severity: warning
+        annotations: *finding
+
+      - alert: FabtraceWatchBlind
+        expr: fabtrace_watch_agents{state="answering"} == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: No agent answers `fabtrace watch`
+          description: Its log says why.
+
+  # What single processes show. Their alerts name those who suffer, so they rest while there is a watch.
   - name: fabtrace
     rules:
       - record: process:fabtrace_bytes:rate2m
@@ -26,8 +75,15 @@ groups:
             / ignoring (direction, path)
           (rate(fabtrace_rail_busy_seconds_total[2m]) > 0)
 
+      # A killed process leaves its textfile behind.
+      - record: process:fabtrace_is_stale:bool
+        expr: time() - fabtrace_update_timestamp_seconds > bool 90
+
       - alert: FabtraceStall
-        expr: max without (direction) (fabtrace_oldest_request_age_seconds) > 60
+        expr: |
+          max without (direction) (fabtrace_oldest_request_age_seconds) > 60
+            unless on (host, pid) process:fabtrace_is_stale:bool == 1
+            unless on () fabtrace_watch_agents{state="answering"} > 0
         for: 1m
         labels:
           severity: warning
@@ -37,7 +93,9 @@ groups:
 
       - alert: FabtraceErrors
         # A failed process soon exits, so its last scrape must keep the alert up.
-        expr: increase(fabtrace_errors_total{fault!="aborted"}[10m]) > 0
+        expr: |
+          increase(fabtrace_errors_total{fault!="aborted"}[10m]) > 0
+            unless on () fabtrace_watch_agents{state="answering"} > 0
         labels:
           severity: critical
         annotations:
@@ -52,6 +110,7 @@ groups:
           max without (rail) (rail:fabtrace_write_bytes_per_second:mean2m)
             < 0.5
           and rate(fabtrace_rail_busy_seconds_total[2m]) > 0.01
+          unless on () fabtrace_watch_agents{state="answering"} > 0
         for: 5m
         labels:
           severity: warning

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use fabtrace_dispatch::Hub;
+use fabtrace_dispatch::{Hub, clock};
 
 use crate::collective::derive_bandwidths;
 use crate::counts::{Registry, Summer, Totals};
@@ -69,6 +69,7 @@ impl Page {
     /// The series of a metric whose label values are known only now.
     fn open_series(&self, metric: Metric) -> Vec<(Labels, u64)> {
         match metric {
+            Metric::UpdateTime => vec![(Labels::new(), clock::wall_ns())],
             Metric::BuildInfo => vec![(vec![("version", env!("CARGO_PKG_VERSION").into())], 1)],
             Metric::ProviderInfo => (self.registry.described_rails().iter())
                 .map(|rail| {

@@ -55,7 +55,11 @@ impl Service {
             let process = format!("{:016x}", context.process.process);
             let listener = Listener::bind(first, process.clone())?;
             let target = service.target(&context.process, &listener, process);
-            let file = publish(context, &settings.dir, ".target.json", &target, "DIR")?;
+            let (dir, setting) = match &settings.prometheus_target_dir {
+                Some(dir) => (dir, "PROMETHEUS_TARGET_DIR"),
+                None => (&settings.dir, "DIR"),
+            };
+            let file = publish(context, dir, ".target.json", &target, setting)?;
             tracing::info!("serving metrics on http://{}/metrics", listener.address());
             service.endpoint = Some((file, listener));
         }

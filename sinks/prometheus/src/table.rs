@@ -148,6 +148,8 @@ metrics! {
     /// The same with the bus factor, so that it can be compared with a link's speed.
     BusBandwidth "collective_bus_bandwidth_bytes_per_second" [FUNCTION, SIZE] Gauge;
 
+    /// When these metrics were read, since 1970. It stops in the textfile of a killed process.
+    UpdateTime "update_timestamp_seconds" [] Gauge;
     /// Always 1. The label gives the release.
     BuildInfo "build_info" [Open("version")] Gauge;
     /// Always 1. The labels give a rail's NIC, libfabric provider and link speed.

@@ -103,3 +103,38 @@ tests:
       - expr: sum(process:fabtrace_collective_bus_bytes_per_second:mean2m)
         eval_time: 4m
         exp_samples: [{value: 64}]
+
+  - name: the textfile of a killed process stops alerting
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_oldest_request_age_seconds{host="a", pid="1", direction="recv"}', values: 100+0x20}
+      - {series: 'fabtrace_update_timestamp_seconds{host="a", pid="1"}', values: 0+30x4 120+0x16}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 3m, exp_samples: [{value: 1}]}
+      - {expr: ALERTS, eval_time: 5m}
+
+  - name: with two watches, a hang gives one alert, which names the culprit and not its victims
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_oldest_request_age_seconds{host="a", pid="1", direction="recv"}', values: 0+30x10}
+      - {series: 'fabtrace_errors_total{host="a", pid="1", fault="peer_died"}', values: 0 0 0 1+0x7}
+      - {series: 'fabtrace_watch_agents{instance="1", state="answering"}', values: 2+0x10}
+      - {series: 'fabtrace_finding{instance="1", job_id="7", kind="froze", host="b", rank="9", node="n", pod="p"}', values: 1+0x10}
+      - {series: 'fabtrace_finding{instance="2", job_id="7", kind="froze", host="b", rank="9", node="n", pod="p"}', values: 1+0x10}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 4m, exp_samples: [{value: 1}]}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: FabtraceStall
+        exp_alerts:
+          - exp_labels: {job_id: 7, kind: froze, host: b, rank: 9, node: n, pod: p, severity: critical}
+            exp_annotations:
+              summary: froze in job 7, rank 9, pod p, on n
+              description: The log of `fabtrace watch` names the folder with its evidence and its page.
+
+  - name: a watch that hears no agent says so
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_watch_agents{state="answering"}', values: 2 0+0x20}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertname="FabtraceWatchBlind", alertstate="firing"})', eval_time: 7m, exp_samples: [{value: 1}]}

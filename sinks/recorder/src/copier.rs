@@ -131,6 +131,8 @@ impl Copier {
         } else {
             // A note that cannot be written is only a clue less.
             let _ = last.save(&run_dir.entry(self.name(Reason::Exit)));
+            // An agent that has the file open must not take this exit for a kill.
+            self.file.renew();
             self.file.remove();
             leftovers::sweep_notes(&run_dir);
         }

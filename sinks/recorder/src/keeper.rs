@@ -2,14 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use fabtrace_records::{Depth, LiveFile, Remains};
+use fabtrace_records::{COPY_LAG, Depth, LiveFile, Remains};
 
-/// After renewing the copy, wait this many times as long as that took,
+/// After renewing the copy, wait this many times as long as that took, up to [`COPY_LAG`].
 const REST: u32 = 200;
-/// but no longer than this.
-const LONGEST_REST: Duration = Duration::from_secs(1);
 
 pub(super) struct Keeper {
     file: Arc<LiveFile>,
@@ -59,7 +57,7 @@ impl Keeper {
         let began = Instant::now();
         if began >= self.renewal_due {
             self.file.renew();
-            self.renewal_due = began + LONGEST_REST.min(began.elapsed() * REST);
+            self.renewal_due = began + COPY_LAG.min(began.elapsed() * REST);
         }
     }
 

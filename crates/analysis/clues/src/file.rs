@@ -36,8 +36,13 @@ impl Clues {
         if !fs::metadata(path)?.is_file() {
             return Err(LoadError::Foreign);
         }
+        Self::read(File::open(path)?.take(MAX_BYTES))
+    }
+
+    /// Reads the contents of a file, to their end.
+    pub fn read(mut input: impl Read) -> Result<Self, LoadError> {
         let mut bytes = Vec::new();
-        File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
+        input.read_to_end(&mut bytes)?;
         let text = String::from_utf8_lossy(&bytes);
         let rest = text.strip_prefix(MAGIC).ok_or(LoadError::Foreign)?;
         let (version, json) = rest.split_once('\n').ok_or(LoadError::Foreign)?;

@@ -1,7 +1,7 @@
 //! Finds the rank or rail that holds a job up.
 //!
-//! Recorder files are read one at a time into compact summaries (`summary`), which are sorted
-//! into jobs and put on one clock (`job`). The `checks` then look for a cause, and give a
+//! Recorder files are read one at a time into compact summaries (`summary`), here or by the agent of
+//! their host. A [`Collection`] of those is sorted into jobs and put on one clock (`job`). The `checks` then look for a cause, and give a
 //! [`Report`]. The ranks' clues and PyTorch's dumps (`pytorch`) add the `detail`: the line of code, or
 //! the broken part.
 //!
@@ -11,9 +11,11 @@
 #![forbid(unsafe_code)]
 
 mod checks;
+mod collection;
 mod detail;
 mod job;
 mod load;
+mod pulse;
 mod pytorch;
 mod report;
 mod stats;
@@ -23,11 +25,12 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+pub use collection::{Collection, Packed, Place, Refusal, SUMMARIES_EXTENSION, Silence};
 pub use detail::CallSite;
 use fabtrace_clues::Clues;
-use fabtrace_records::Recording;
 use fabtrace_words as words;
 pub use load::Error;
+pub use pulse::{Pulse, Stall, stall};
 pub use report::{Culprit, FarEnd, Finding, Kind, Report, Verdict};
 
 /// A duration, or a time since 1970. No damaged file can make it overflow, and it is exact to a
@@ -37,8 +40,12 @@ type Seconds = f64;
 /// What to diagnose.
 #[derive(Clone, Copy, Default)]
 pub struct Options<'a> {
+    /// Only the jobs with this id of the launcher's.
+    pub job_id: Option<&'a str>,
     /// Which of several jobs: 0 is the latest.
     pub job: usize,
+    /// Pass over subfolders.
+    pub is_flat: bool,
     /// Pass over the processes that showed no sign of life after this.
     pub since: Option<SystemTime>,
     /// Is told how many files have been read, and how many there are.
@@ -50,35 +57,41 @@ pub struct Options<'a> {
 impl fmt::Debug for Options<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         (f.debug_struct("Options"))
+            .field("job_id", &self.job_id)
             .field("job", &self.job)
             .field("since", &self.since)
             .finish_non_exhaustive()
     }
 }
 
-/// A process that has been still for longer than is its habit.
-#[derive(Debug, Clone, Copy)]
-pub struct Stall {
-    /// Whether it has work open. If not, it may be the one that the others wait for.
-    pub is_waiting: bool,
-    /// Whether that has lasted for its `FABTRACE_STALL_AFTER`.
-    pub is_long: bool,
-}
-
-/// Whether this one process has stalled. It needs only the tables of its record.
-pub fn stall(recording: &Recording) -> Option<Stall> {
-    let process = summary::Process::new(recording, 0);
-    let still = process.taken - process.active;
-    (still >= process.patience).then(|| Stall {
-        is_waiting: process.has_open_work(),
-        is_long: still >= process.stall_after,
-    })
+/// The launcher's id for a job, as a process has recorded it. torchrun gives `none` for no id.
+pub fn job_id(recorded: &str) -> Option<&str> {
+    Some(recorded).filter(|id| !["", "none"].contains(id))
 }
 
 /// Diagnoses the job recorded in these files and folders. Those that do not exist are passed over.
 pub fn diagnose(paths: &[PathBuf], options: &Options<'_>) -> Result<Report, Error> {
-    let mut loaded = load::load(paths, options)?;
-    let mut jobs = job::split(loaded.processes);
+    conclude(load::load(paths, options)?, paths, options)
+}
+
+fn conclude(
+    mut loaded: load::Loaded,
+    paths: &[PathBuf],
+    options: &Options<'_>,
+) -> Result<Report, Error> {
+    loaded.notes.extend(loaded.found.notes());
+    let mut jobs = loaded.found.into_jobs();
+    if let Some(wanted) = options.job_id {
+        let known = jobs
+            .iter()
+            .filter_map(|job| job.id().map(str::to_owned))
+            .collect();
+        jobs.retain(|job| job.id() == Some(wanted));
+        if jobs.is_empty() {
+            let wanted = wanted.to_owned();
+            return Err(Error::NoSuchId { wanted, known });
+        }
+    }
     let count = jobs.len();
     let job = (jobs.get_mut(options.job)).ok_or(Error::NoSuchJob { jobs: count })?;
 
@@ -91,7 +104,7 @@ pub fn diagnose(paths: &[PathBuf], options: &Options<'_>) -> Result<Report, Erro
         .filter(|_| is_running && !results.findings.is_empty())
     {
         examine().into_iter().for_each(|clues| job.add_clues(clues));
-        load::find_dumps(paths).apply(job, &results.findings, &mut Vec::new());
+        load::find_dumps(paths, options).apply(job, &results.findings, &mut Vec::new());
         knows_more = true;
     }
     if knows_more {

@@ -1,9 +1,7 @@
 //! Finds recorder files, and keeps a summary of the best one of each process.
 
 use std::collections::BTreeSet;
-use std::collections::hash_map::Entry;
 use std::num::NonZero;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,15 +13,13 @@ use fabtrace_records::{CLUES_EXTENSION, EXTENSION, Recording};
 use rustc_hash::FxHashMap;
 
 use crate::pytorch::{Dumps, Origin};
-use crate::summary::Process;
-use crate::{Options, words};
+use crate::summary::{self, Process};
+use crate::{Collection, Options, SUMMARIES_EXTENSION, words};
 
 /// Each reader holds one whole file at a time.
 const MAX_READERS: usize = 8;
-/// The latest operations of each process are kept one by one: this many of each,
-const OPS_EACH: RangeInclusive<usize> = 512..=8192;
-/// and where that allows, this many in all.
-const OPS_IN_ALL: usize = 1 << 20;
+/// How many levels of subfolders are searched.
+const MAX_DEPTH: usize = 3;
 /// How many unusable files are named.
 const NAMED: usize = 5;
 
@@ -46,6 +42,14 @@ pub enum Error {
         /// What is wrong with them.
         reasons: Vec<String>,
     },
+    /// No job has [`Options::job_id`].
+    #[error("no job has the id '{wanted}'; {}", known_ids(.known))]
+    NoSuchId {
+        /// The id.
+        wanted: String,
+        /// Those that there are.
+        known: BTreeSet<String>,
+    },
     /// [`Options::job`] is out of range.
     #[error("no such job: the files hold {}", words::count(*.jobs, "job"))]
     NoSuchJob {
@@ -54,9 +58,16 @@ pub enum Error {
     },
 }
 
-#[derive(Debug)]
+fn known_ids(ids: &BTreeSet<String>) -> String {
+    match words::printable(&words::list(ids.iter().cloned())) {
+        list if list.is_empty() => "none has an id, which FABTRACE_JOB_ID can give".to_owned(),
+        list => format!("on record: {list}"),
+    }
+}
+
+#[derive(Debug, Default)]
 pub(crate) struct Loaded {
-    pub(crate) processes: Vec<Process>,
+    pub(crate) found: Collection,
     pub(crate) dumps: Dumps,
     /// What could not be read.
     pub(crate) notes: Vec<String>,
@@ -64,7 +75,7 @@ pub(crate) struct Loaded {
 
 #[derive(Debug, Default)]
 struct Collector {
-    best: FxHashMap<u64, Process>,
+    found: Collection,
     clues: FxHashMap<u64, Clues>,
     unusable: Vec<String>,
 }
@@ -78,16 +89,6 @@ impl Collector {
     fn add_clues(&mut self, clues: Clues) {
         self.clues.entry(clues.process).or_default().merge(clues);
     }
-
-    fn keep(&mut self, process: Process) {
-        match self.best.entry(process.id) {
-            Entry::Vacant(slot) => drop(slot.insert(process)),
-            Entry::Occupied(mut slot) if process.supersedes(slot.get()) => {
-                slot.insert(process);
-            }
-            Entry::Occupied(_) => {}
-        }
-    }
 }
 
 pub(crate) fn load(paths: &[PathBuf], options: &Options<'_>) -> Result<Loaded, Error> {
@@ -99,15 +100,19 @@ pub(crate) fn load(paths: &[PathBuf], options: &Options<'_>) -> Result<Loaded, E
             files.extend((!is_dump).then(|| path.clone()));
             continue;
         }
-        let ours = [EXTENSION, CLUES_EXTENSION];
-        match entries(path) {
-            Ok(found) => files.extend(found.filter(|it| ours.iter().any(|e| has_extension(it, e)))),
+        let ours = [EXTENSION, CLUES_EXTENSION, SUMMARIES_EXTENSION];
+        match entries(path, depth(options)) {
+            Ok(found) => files.extend(
+                found
+                    .into_iter()
+                    .filter(|it| ours.iter().any(|e| has_extension(it, e))),
+            ),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => collector.reject(path, error),
         }
     }
     let Collector {
-        best,
+        mut found,
         mut clues,
         mut unusable,
     } = read_all(&files, collector, options);
@@ -117,40 +122,54 @@ pub(crate) fn load(paths: &[PathBuf], options: &Options<'_>) -> Result<Loaded, E
         let more = unusable.split_off(NAMED).len();
         unusable.push(format!("{more} more files were passed over."));
     }
-    let mut processes: Vec<Process> = best.into_values().collect();
-    for process in &mut processes {
-        process.clues = clues.remove(&process.id).unwrap_or_default();
+    for process in found.processes.values_mut() {
+        process
+            .clues
+            .merge(clues.remove(&process.id).unwrap_or_default());
+        process.clues.process = process.id;
     }
-    processes.sort_by_key(|process| (process.rank, process.pid, process.id));
-    match (processes.is_empty(), unusable.is_empty()) {
+    match (found.is_empty(), unusable.is_empty()) {
         (true, true) => {
             let places = words::list(paths.iter().map(|path| path.display().to_string()));
             Err(Error::Empty { places })
         }
         (true, false) => Err(Error::Unusable { reasons: unusable }),
         (false, _) => Ok(Loaded {
-            processes,
-            dumps: find_dumps(paths),
+            found,
+            dumps: find_dumps(paths, options),
             notes: unusable,
         }),
     }
 }
 
 /// The Flight Recorder dumps among these files and in these folders.
-pub(crate) fn find_dumps(paths: &[PathBuf]) -> Dumps {
+pub(crate) fn find_dumps(paths: &[PathBuf], options: &Options<'_>) -> Dumps {
     let mut dumps = Dumps::default();
     for path in paths {
         dumps.offer(path, Origin::Named);
-        for entry in entries(path).into_iter().flatten() {
+        for entry in entries(path, depth(options)).into_iter().flatten() {
             dumps.offer(&entry, Origin::InFolder);
         }
     }
     dumps
 }
 
-fn entries(dir: &Path) -> io::Result<impl Iterator<Item = PathBuf> + use<>> {
-    let paths = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
-    Ok(paths.collect::<io::Result<BTreeSet<_>>>()?.into_iter())
+fn depth(options: &Options<'_>) -> usize {
+    if options.is_flat { 0 } else { MAX_DEPTH }
+}
+
+/// What is in a folder, and down to `depth` in its subfolders. Links to folders are not followed, and
+/// a subfolder that cannot be read is another user's.
+fn entries(dir: &Path, depth: usize) -> io::Result<BTreeSet<PathBuf>> {
+    let mut paths = BTreeSet::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        match entry.file_type().is_ok_and(|it| it.is_dir()) && depth > 0 {
+            true => paths.extend(entries(&entry.path(), depth - 1).unwrap_or_default()),
+            false => _ = paths.insert(entry.path()),
+        }
+    }
+    Ok(paths)
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {
@@ -163,7 +182,7 @@ fn read_all(files: &[PathBuf], collector: Collector, options: &Options<'_>) -> C
         .map_or(0.0, |since| since.as_secs_f64());
     let is_clues = |path: &Path| has_extension(path, CLUES_EXTENSION);
     let records = files.iter().filter(|path| !is_clues(path)).count();
-    let depth = (OPS_IN_ALL / records.max(1)).clamp(*OPS_EACH.start(), *OPS_EACH.end());
+    let depth = summary::depth(records);
     let collector = Mutex::new(collector);
     let next = AtomicUsize::new(0);
     let read = || {
@@ -176,10 +195,15 @@ fn read_all(files: &[PathBuf], collector: Collector, options: &Options<'_>) -> C
                     Ok(clues) => collector().add_clues(clues),
                     Err(error) => collector().reject(path, error),
                 }
+            } else if has_extension(path, SUMMARIES_EXTENSION) {
+                match Collection::load(path) {
+                    Ok(more) => collector().found.extend(more),
+                    Err(error) => collector().reject(path, error),
+                }
             } else {
                 match Recording::load(path).map(|recording| Process::new(&recording, depth)) {
                     Ok(process) if process.alive < since => {}
-                    Ok(process) => collector().keep(process),
+                    Ok(process) => collector().found.keep(process),
                     Err(error) => collector().reject(path, error),
                 }
             }

@@ -1,7 +1,7 @@
 //! Finds traces and recorder files, and reads both kinds alike.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use fabtrace_records::{Liveness, Recording};
 use fabtrace_sink::event::{Direction, RecvStart, SendStart};
@@ -25,7 +25,11 @@ pub(crate) fn find(paths: &[PathBuf]) -> Result<Vec<Input>, Error> {
     for path in paths {
         let unreadable = |error| Error::Read(path.clone(), error);
         let metadata = fs::metadata(path).map_err(unreadable)?;
-        if !metadata.is_dir() {
+        if !metadata.is_dir() && !metadata.is_file() {
+            let why = "it is not a regular file, and each input is read twice";
+            return Err(unreadable(io::Error::other(why)));
+        }
+        if metadata.is_file() {
             inputs.push(Input {
                 path: path.clone(),
                 size: metadata.len(),

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod check;
 mod chrome;
 mod flights;
 mod input;
@@ -37,6 +38,17 @@ pub enum Error {
     /// There are files, and this is what is wrong with each.
     #[error("no file holds any records:\n  {}", .0.join("\n  "))]
     NoRecords(Vec<String>),
+    /// No process is of the job that was selected.
+    #[error("no job has the id '{wanted}'; {known}")]
+    NoSuchJob {
+        /// The id that was asked for.
+        wanted: String,
+        /// Which ids there are.
+        known: String,
+    },
+    /// The selected times and collectives hold no record. The job's records last this long.
+    #[error("nothing on record matches --from, --to and --collective; the records last {0}")]
+    NothingSelected(String),
     /// No process has a rank that was selected.
     #[error("no process has rank {wanted}; {known}")]
     NoSuchRank {

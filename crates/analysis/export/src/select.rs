@@ -9,12 +9,16 @@ use fabtrace_sink::{Event, Kind, Record, Value};
 use fabtrace_timeline::is_identity;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::survey::Member;
+
 /// Only lost ends let more than this be open, and then all are forgotten.
 const MAX_OPEN: usize = 1 << 17;
 
 /// What to draw. The default is everything.
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
+    /// Only the processes of the job with this id.
+    pub job_id: Option<String>,
     /// Leave out what ended before this long after the job's first event.
     pub from: Option<Duration>,
     /// Leave out what began later than this long after it.
@@ -37,7 +41,28 @@ impl Selection {
         }
     }
 
-    pub(crate) fn wants_ranks(&self, ranks: &[i32]) -> bool {
+    pub(crate) fn wants_job(&self, member: &Member) -> bool {
+        (self.job_id.as_deref()).is_none_or(|id| id == member.process.job.as_str())
+    }
+
+    pub(crate) fn wants(&self, member: &Member) -> bool {
+        self.wants_job(member) && self.wants_ranks(&member.ranks())
+    }
+
+    /// Whether it leaves out some records of the processes that it wants.
+    pub(crate) fn is_narrow(&self) -> bool {
+        self.from.is_some() || self.to.is_some() || !self.collectives.is_empty()
+    }
+
+    /// Whether a record that a [`Filter`] has passed is one that was asked for.
+    pub(crate) fn is_met_by(&self, event: &Event) -> bool {
+        match self.collectives.is_empty() {
+            true => !is_identity(event) && !draws_nothing(event),
+            false => matches!(event, Event::OpStart(_) | Event::OpComplete(_)),
+        }
+    }
+
+    fn wants_ranks(&self, ranks: &[i32]) -> bool {
         let wanted = |&rank: &i32| {
             self.ranks
                 .iter()

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::flights::Sightings;
 use crate::input::{self, Contents, Input};
-use crate::{Error, Progress, REPORT_EVERY};
+use crate::{Error, Progress, REPORT_EVERY, Selection};
 
 /// What one file holds of one process.
 #[derive(Debug, Clone, Copy)]
@@ -53,6 +53,26 @@ impl Member {
         match self.ranks()[..] {
             [rank] => rank,
             _ => -1,
+        }
+    }
+
+    /// Puts the times of one of its records on the aligned clock.
+    pub(crate) fn correct(&self, record: &mut Record) {
+        let correct = |time_ns: &mut u64| *time_ns = self.clock.correct(*time_ns);
+        correct(&mut record.time_ns);
+        match &mut record.event {
+            Event::OpComplete(op) => [&mut op.start_ns, &mut op.active_ns, &mut op.end_ns]
+                .into_iter()
+                .for_each(correct),
+            Event::KernelChannel(kernel) => [&mut kernel.start_ns, &mut kernel.end_ns]
+                .into_iter()
+                .for_each(correct),
+            Event::OpBegin(begin) => correct(&mut begin.begin_ns),
+            Event::ProxyOpSteps(steps) => [&mut steps.ready_ns, &mut steps.done_ns]
+                .into_iter()
+                .filter(|time_ns| **time_ns != 0)
+                .for_each(correct),
+            _ => {}
         }
     }
 
@@ -187,14 +207,6 @@ impl Job {
         for (member, clock) in members.iter_mut().zip(fit.clocks) {
             member.clock = clock;
         }
-        if members
-            .windows(2)
-            .any(|pair| pair[0].rank() >= 0 && pair[0].rank() == pair[1].rank())
-        {
-            notes.push(
-                "some ranks appear twice, so these are the files of several jobs or runs".into(),
-            );
-        }
         Ok(Self {
             comm_names: comm_names(&members),
             findings: Vec::new(),
@@ -221,11 +233,12 @@ impl Job {
         })
     }
 
-    /// The time of the first thing that any process did, on the aligned clock.
-    pub(crate) fn origin_ns(&self) -> u64 {
+    /// The time of the first thing that the selected job did, on the aligned clock.
+    pub(crate) fn origin_ns(&self, selection: &Selection) -> u64 {
         let firsts = self
             .members
             .iter()
+            .filter(|member| selection.wants_job(member))
             .filter_map(|member| Some(member.clock.correct(member.first_ns?)));
         firsts.min().unwrap_or(0)
     }

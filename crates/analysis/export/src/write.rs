@@ -46,6 +46,8 @@ pub struct Summary {
 /// What a timeline holds of one process.
 #[derive(Debug, Clone, Serialize)]
 pub struct ProcessSummary {
+    /// The id of its job.
+    pub job_id: Option<String>,
     /// Its rank, if it has exactly one.
     pub rank: Option<i32>,
     /// Its host.
@@ -99,33 +101,6 @@ impl Sheet for Chrome {
 }
 
 impl Job {
-    /// Fails if no process has any of the selected ranks.
-    pub fn check(&self, selection: &Selection) -> Result<(), Error> {
-        if self
-            .members
-            .iter()
-            .any(|member| selection.wants_ranks(&member.ranks()))
-        {
-            return Ok(());
-        }
-        let wanted = selection
-            .ranks
-            .iter()
-            .map(|range| match (range.start(), range.end()) {
-                (first, last) if first == last => first.to_string(),
-                (first, last) => format!("{first}-{last}"),
-            });
-        let ranks = || self.members.iter().flat_map(Member::ranks);
-        let known = match (ranks().min(), ranks().max()) {
-            (Some(least), Some(most)) => format!("the ranks found lie from {least} to {most}"),
-            _ => "these files name no ranks".to_owned(),
-        };
-        Err(Error::NoSuchRank {
-            wanted: wanted.collect::<Vec<_>>().join(" or "),
-            known,
-        })
-    }
-
     /// Writes the selected part of the job as one timeline.
     pub fn write(
         &self,
@@ -137,7 +112,7 @@ impl Job {
         let members: Vec<_> = self
             .members
             .iter()
-            .filter(|member| selection.wants_ranks(&member.ranks()))
+            .filter(|member| selection.wants(member))
             .collect();
         let total = members
             .iter()
@@ -147,7 +122,7 @@ impl Job {
         let mut writer = Writer {
             job: self,
             selection,
-            origin_ns: self.origin_ns(),
+            origin_ns: self.origin_ns(selection),
             ranks: self
                 .members
                 .iter()
@@ -166,6 +141,11 @@ impl Job {
                 ..Summary::default()
             },
         };
+        let is_twice = |[a, b]: &[&Member; 2]| a.rank() >= 0 && a.rank() == b.rank();
+        if members.array_windows().any(is_twice) {
+            let note = "some ranks appear twice, so these are the files of several jobs or runs";
+            writer.summary.notes.push(note.into());
+        }
         match format {
             Format::Perfetto => writer.draw_all(&members, Encoder::merged())?,
             Format::Chrome => {
@@ -253,6 +233,8 @@ impl Writer<'_> {
                 host.to_string(),
             );
             self.summary.processes.push(ProcessSummary {
+                job_id: Some(process.job.to_string())
+                    .filter(|id| !["", "none"].contains(&id.as_str())),
                 rank,
                 host,
                 pid,
@@ -316,22 +298,10 @@ impl Writer<'_> {
 
     /// Puts a record in the terms of the whole job.
     fn restate(&self, member: &Member, record: &mut Record) {
-        let correct = |time_ns: &mut u64| *time_ns = member.clock.correct(*time_ns);
-        correct(&mut record.time_ns);
+        member.correct(record);
         // The sources are in one order now, so they can share their counters.
         record.source = 0;
         match &mut record.event {
-            Event::OpComplete(op) => [&mut op.start_ns, &mut op.active_ns, &mut op.end_ns]
-                .into_iter()
-                .for_each(correct),
-            Event::KernelChannel(kernel) => [&mut kernel.start_ns, &mut kernel.end_ns]
-                .into_iter()
-                .for_each(correct),
-            Event::OpBegin(begin) => correct(&mut begin.begin_ns),
-            Event::ProxyOpSteps(steps) => [&mut steps.ready_ns, &mut steps.done_ns]
-                .into_iter()
-                .filter(|time_ns| **time_ns != 0)
-                .for_each(correct),
             Event::CommOpen(open) => {
                 let name = self.job.comm_names.get(&open.comm);
                 open.name = name.map_or(open.name, |name| name.as_str().into());
@@ -362,7 +332,11 @@ fn stretches(parts: &[Part]) -> Vec<(Vec<Part>, u64)> {
 }
 
 /// The member's records in one file. The survey has noted why they stop, if they stop early.
-fn records_of<'a>(member: &Member, part: &Part, contents: &'a mut Contents) -> Records<'a> {
+pub(crate) fn records_of<'a>(
+    member: &Member,
+    part: &Part,
+    contents: &'a mut Contents,
+) -> Records<'a> {
     let process = member.process.process;
     match contents {
         Contents::Recording(recording) => Box::new(input::records(recording)),

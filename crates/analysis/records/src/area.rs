@@ -85,6 +85,12 @@ impl Area {
         attach(self.id).and_then(|(found, _, mapping)| (found == self).then_some(mapping))
     }
 
+    /// Whether it belongs to this user, and has no more than so many bytes of words.
+    pub(crate) fn fits(self, owner: u32, bytes: u64) -> bool {
+        let most = bytes + layout::bytes(label::WORDS) as u64;
+        (self.id.status()).is_ok_and(|status| status.owner == owner && status.bytes as u64 <= most)
+    }
+
     /// Whether it will outlive its process.
     pub(crate) fn lasts(self) -> bool {
         self.id.status().is_ok_and(|status| !status.is_removed)

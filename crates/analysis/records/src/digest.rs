@@ -7,6 +7,7 @@ use std::hash::{Hash, Hasher};
 
 use fabtrace_sink::event::{Func, OpStart};
 use rustc_hash::FxHasher;
+use serde::{Deserialize, Serialize};
 
 use crate::layout::checksum;
 
@@ -15,7 +16,7 @@ pub(crate) const LEVELS: usize = 12;
 const STEP: u64 = 16;
 
 /// The hash of a rank's first `count` collectives: their order, sizes, datatypes and roots.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Digest {
     /// How many it covers. Replays of CUDA graphs are left out.
     pub count: u64,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions, Permissions};
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -60,6 +60,15 @@ pub enum Depth {
     Everything,
 }
 
+/// What the reader of another user's file knows, and may spend.
+#[derive(Debug, Clone, Copy)]
+pub struct Stranger {
+    /// The id that its process has in the reader's pid namespace.
+    pub pid: Option<u32>,
+    /// No larger file is read.
+    pub max_bytes: u64,
+}
+
 impl Recording {
     /// Reads a live file or a dump. What could not be read is in [`Recording::gaps`].
     pub fn load(path: &Path) -> Result<Self, LoadError> {
@@ -69,6 +78,27 @@ impl Recording {
     /// Reads all but the records, which is much quicker.
     pub fn load_tables(path: &Path) -> Result<Self, LoadError> {
         load(path, Depth::Tables)
+    }
+
+    /// Reads an open file of any user, also after its name has gone.
+    pub fn load_open(file: &File, depth: Depth, stranger: Stranger) -> Result<Self, LoadError> {
+        read(file, depth, Some(stranger))
+    }
+
+    /// Reads a dump that is in memory.
+    pub fn from_dump(bytes: &[u8], max_bytes: u64) -> Result<Self, LoadError> {
+        let mut rest = bytes;
+        match read_format(&mut rest)? {
+            DUMP_MAGIC => dump::read(rest, Depth::Everything, max_bytes),
+            _ => Err(LoadError::Foreign),
+        }
+    }
+
+    /// Its dump, in memory.
+    pub fn to_dump(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        dump::write(self, &mut bytes).expect("memory takes every write");
+        bytes
     }
 
     /// What a live file of 8 MiB would hold after these records, taken from a running
@@ -137,26 +167,34 @@ pub(crate) fn wall_ns() -> u64 {
 }
 
 fn load(path: &Path, depth: Depth) -> Result<Recording, LoadError> {
-    let mut file = open(path)?;
+    read(&open(path)?, depth, None)
+}
+
+fn read(mut file: &File, depth: Depth, stranger: Option<Stranger>) -> Result<Recording, LoadError> {
     let metadata = file.metadata()?;
     if !metadata.is_file() {
         return Err(LoadError::Foreign);
     }
-    let mut start = Vec::new();
-    Read::by_ref(&mut file).take(16).read_to_end(&mut start)?;
-    let (magic, version) = start.split_at(start.len().min(8));
-    if !LIVE_MAGIC.starts_with(magic) && !DUMP_MAGIC.starts_with(magic) {
-        return Err(LoadError::Foreign);
+    file.rewind()?;
+    let max_bytes = stranger.map_or(MAX_FILE_BYTES, |it| it.max_bytes);
+    match read_format(&mut file)? {
+        _ if metadata.len() > max_bytes => Err(LoadError::TooLarge),
+        DUMP_MAGIC => dump::read(BufReader::new(file), depth, max_bytes),
+        _ => source::load(file, depth, stranger),
     }
-    let known = match magic == DUMP_MAGIC {
-        true => dump::VERSION,
-        false => layout::VERSION,
-    };
+}
+
+/// Takes the magic and the version. Returns the magic, if this release reads that version.
+fn read_format(input: &mut impl Read) -> Result<[u8; 8], LoadError> {
+    let mut start = Vec::new();
+    input.take(16).read_to_end(&mut start)?;
+    let (magic, version) = start.split_at(start.len().min(8));
+    let formats = [(LIVE_MAGIC, layout::VERSION), (DUMP_MAGIC, dump::VERSION)];
+    let format = formats.into_iter().find(|(it, _)| it.starts_with(magic));
+    let (magic, known) = format.ok_or(LoadError::Foreign)?;
     match version.try_into().map(u64::from_le_bytes) {
         Ok(0) | Err(_) => Err(LoadError::Damaged),
         Ok(version) if version > known => Err(LoadError::Newer(version, known)),
-        Ok(_) if metadata.len() > MAX_FILE_BYTES => Err(LoadError::TooLarge),
-        Ok(_) if magic == DUMP_MAGIC => dump::read(BufReader::new(file), depth),
-        Ok(_) => source::load(&file, depth),
+        Ok(_) => Ok(magic),
     }
 }

@@ -30,8 +30,9 @@ use std::time::Duration;
 pub use digest::Digest;
 pub use ending::{Ending, is_written_by, watch_for_end};
 use file::MAX_FILE_BYTES;
-pub use file::{Depth, LoadError, files_in};
+pub use file::{Depth, LoadError, Stranger, files_in};
 pub use host::{Copied, Dump, snapshot, survey};
+pub use liveness::is_held;
 pub use pace::{Pace, Pacer, REST_CLASSES, SEEN_CLASS};
 pub use recording::*;
 pub use records::Records;
@@ -39,6 +40,8 @@ pub use write::{LiveFile, Remains, Store, Writer};
 
 /// How often a running process shows that it runs.
 pub const HEARTBEAT: Duration = Duration::from_millis(100);
+/// How old the copy in a live file may be.
+pub const COPY_LAG: Duration = Duration::from_secs(1);
 /// Under some protocols NCCL lets a receive end as soon as this, before its data has come.
 pub const AT_ONCE: Duration = Duration::from_micros(50);
 /// The extension of live files and dumps.

@@ -20,7 +20,7 @@ pub(crate) fn place(file: &File) -> io::Result<[u64; 3]> {
 }
 
 /// Whether a writer holds the file, if its file system has locks.
-pub(crate) fn is_held(file: &File) -> Option<bool> {
+pub fn is_held(file: &File) -> Option<bool> {
     match file.try_lock_shared() {
         Ok(()) => Some(false),
         Err(TryLockError::WouldBlock) => Some(true),

@@ -4,6 +4,8 @@
 //! rank that holds a job up is the one that rests the most. Sums of rests take the same room however
 //! long the job runs, and need no clock but the process's own.
 
+use serde::{Deserialize, Serialize};
+
 /// Rests are sorted by length into this many classes. The first is for those under a millisecond,
 /// and each further one is for rests twice as long.
 pub const REST_CLASSES: usize = 16;
@@ -15,7 +17,7 @@ const WARM_UP: u64 = 16;
 const TURN_NS: u64 = 1_000_000 << (SEEN_CLASS - 1);
 
 /// Sums from a process's first operation up to one moment.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pace {
     /// When its first kernel began.
     pub first_ns: u64,

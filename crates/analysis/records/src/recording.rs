@@ -9,6 +9,8 @@ use fabtrace_sink::event::{
     Process, Rail, Stall, WaitFor,
 };
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Digest, Ending, Pace, Records};
 
 /// The most rails that a device has.
@@ -121,6 +123,9 @@ pub struct Moment {
     pub ending: Option<Ending>,
     /// How much faster the wall clock ran than the event clock, in parts per billion.
     pub drift_ppb: i32,
+    /// Whether its area was out of reach, so that up to [`COPY_LAG`](crate::COPY_LAG) may be missing
+    /// at the end.
+    pub may_lag: bool,
 }
 
 impl Moment {
@@ -146,7 +151,8 @@ impl Moment {
 macro_rules! named {
     ($(#[$doc:meta] $name:ident { $($(#[$meta:meta])+ $variant:ident = $text:literal,)+ })+) => {$(
         #[$doc]
-        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "snake_case")]
         pub enum $name { $($(#[$meta])+ $variant,)+ }
 
         impl $name {
@@ -322,7 +328,7 @@ pub fn series(op: &OpStart) -> (u64, i32, Func, Option<i32>) {
 }
 
 /// Something that a recording lacks.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gap {
     /// Where.
     pub part: Part,

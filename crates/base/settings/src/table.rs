@@ -112,6 +112,8 @@ settings! {
     /// Marks the records of one launch on one host. `fabtrace run` sets it, to tell its own ranks
     /// from others.
     Sink "RUN_ID" run_id: String = "none", parse::text;
+    /// Names the job, in at most 47 bytes. `auto` takes the id from Slurm, PBS, LSF or torchrun.
+    Sink "JOB_ID" job_id: Option<String> = "auto", parse::unless(&["auto"], parse::text);
     /// How long a request may stay open before it is reported as a stall. A stall fails nothing.
     Sink "STALL_AFTER" stall_after: Duration = "30s", parse::duration(Duration::from_millis(100));
     /// Size of each process's recorder file.
@@ -137,6 +139,9 @@ settings! {
     /// Each process serves metrics on the first free port from here up; or `off`.
     Sink "PROMETHEUS_ADDR" prometheus_addr: Option<SocketAddr> = "127.0.0.1:9464",
         parse::unless(&["off"], parse::address);
+    /// Folder for the files that lead Prometheus to each process. `auto` is `FABTRACE_DIR`.
+    Sink "PROMETHEUS_TARGET_DIR" prometheus_target_dir: Option<PathBuf> = "auto",
+        parse::unless(&["auto"], parse::path);
     /// Folder for node_exporter's textfile collector; or `off`.
     Sink "PROMETHEUS_TEXTFILE_DIR" prometheus_textfile_dir: Option<PathBuf> = "off",
         parse::unless(&["off"], parse::path);

@@ -64,6 +64,11 @@ pub fn required_env(settings: &Settings) -> Result<Vec<(&'static str, OsString)>
         .collect()
 }
 
+/// Fails if this host has no NICs that the transport could use.
+pub fn has_nics(settings: &Settings) -> Result<(), Error> {
+    select::choose(Library::get()?, settings, &mut Vec::new()).map(drop)
+}
+
 /// The value of an environment variable, unless it is unset or blank.
 fn variable(name: &str) -> Option<String> {
     let value = std::env::var(name).ok()?;

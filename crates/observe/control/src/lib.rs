@@ -3,11 +3,12 @@
 //! Each process runs a [`Server`] on a Unix socket in the run folder. `fabtrace ctl` finds them
 //! with [`Host`], and sends each one request.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod client;
 mod door;
 mod message;
+mod peer;
 mod server;
 mod socket;
 mod switches;

@@ -32,6 +32,8 @@ pub struct Switch {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Reply {
+    /// The id of its job.
+    pub job_id: Option<String>,
     /// Those that are on, or off for a time.
     pub sinks: Vec<SinkState>,
     /// Why any were not switched.

@@ -11,13 +11,12 @@ use fabtrace_guest::fork::{self, Private};
 use fabtrace_guest::{lock, spawn};
 use fabtrace_rundir::RunDir;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
-use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 
 use crate::door::Door;
 use crate::message::{self, Request, VERSION};
 use crate::switches::Switches;
-use crate::{Reply, Switchboard, socket};
+use crate::{Reply, Switchboard, peer, socket};
 
 /// How long one client may hold up the next, and how long `stop` waits for a switch under way.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -54,7 +53,7 @@ impl Server {
             stop: Arc::clone(&stop),
             ended,
         })));
-        let switches = Switches::new(Arc::clone(&context.hub), switchboard);
+        let switches = Switches::new(context, switchboard);
         spawn("fabtrace-ctl", move || {
             serve(listener, &door, &stop, switches);
             drop(ending);
@@ -115,7 +114,7 @@ fn serve(
 }
 
 fn converse(stream: &UnixStream, switches: &mut Switches) -> io::Result<()> {
-    if socket_peercred(stream)?.uid != geteuid() {
+    if peer::user(stream)? != geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let refusal = |why: String| Reply {

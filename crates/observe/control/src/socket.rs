@@ -1,4 +1,4 @@
-//! The sockets in the run folder, named `PID.RANK.ID.sock`.
+//! The sockets in the run folder, named `PID.RANK.ID.JOB.sock`.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -20,14 +20,34 @@ pub struct Target {
     pub rank: Option<u32>,
     /// Its process id.
     pub pid: u32,
+    job: Option<String>,
     pub(crate) path: PathBuf,
+}
+
+impl Target {
+    /// Whether its job has this id.
+    pub fn is_of_job(&self, id: &str) -> bool {
+        self.job == Some(job_mark(id))
+    }
+}
+
+/// A job's id may not fit in the name of a socket, so this is its FNV-1a hash.
+fn job_mark(id: &str) -> String {
+    let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{:016x}", id.bytes().fold(0xcbf2_9ce4_8422_2325, step))
 }
 
 pub(crate) fn targets(dir: &RunDir) -> io::Result<Vec<Target>> {
     let parse = |path: PathBuf| {
         let mut parts = path.file_name()?.to_str()?.split('.');
         let (pid, rank) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok());
-        Some(Target { rank, pid, path })
+        let job = parts.nth(1).map(str::to_owned);
+        Some(Target {
+            rank,
+            pid,
+            job,
+            path,
+        })
     };
     let mut targets = Vec::from_iter(dir.files(EXTENSION)?.into_iter().filter_map(parse));
     targets.sort();
@@ -43,7 +63,8 @@ pub(crate) fn listen(dir: &RunDir, who: &Process) -> io::Result<(Private<UnixLis
 }
 
 fn bind(dir: &RunDir, who: &Process) -> io::Result<(Private<UnixListener>, PathBuf)> {
-    let stem = format!("{}.{}.{:08x}", who.pid, who.rank, who.process as u32);
+    let job = job_mark(who.job.as_str());
+    let stem = format!("{}.{}.{:08x}.{job}", who.pid, who.rank, who.process as u32);
     let [unready, path] = ["part", EXTENSION].map(|end| dir.entry(format!("{stem}.{end}")));
     // Until it listens it refuses connections, and would be taken for a leftover.
     let listener = Private::open(|| UnixListener::bind(&unready))?;

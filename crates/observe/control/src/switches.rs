@@ -5,11 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Instant;
 
-use fabtrace_dispatch::Hub;
+use fabtrace_dispatch::{Context, Hub};
 
 use crate::{Reply, SinkState, Switch, Switchboard};
 
 pub(crate) struct Switches {
+    job_id: String,
     hub: Arc<Hub>,
     board: Arc<dyn Switchboard>,
     /// When each sink goes back, and whether that is to on.
@@ -17,9 +18,13 @@ pub(crate) struct Switches {
 }
 
 impl Switches {
-    pub(crate) fn new(hub: Arc<Hub>, board: Arc<dyn Switchboard>) -> Self {
-        let timers = BTreeMap::new();
-        Self { hub, board, timers }
+    pub(crate) fn new(context: &Context, board: Arc<dyn Switchboard>) -> Self {
+        Self {
+            job_id: context.process.job.to_string(),
+            hub: Arc::clone(&context.hub),
+            board,
+            timers: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn answer(&mut self, switch: Option<&Switch>) -> Reply {
@@ -29,6 +34,7 @@ impl Switches {
         let errors = each.filter_map(|(sink, switch)| self.apply(sink, switch).err());
         Reply {
             errors: errors.collect(),
+            job_id: Some(self.job_id.clone()).filter(|id| !id.is_empty()),
             sinks: self.states(),
         }
     }

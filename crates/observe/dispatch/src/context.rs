@@ -32,10 +32,10 @@ const JOB_VARIABLES: &[&str] = &[
     "TORCHELASTIC_RUN_ID",
 ];
 
-/// The launcher's id for the job that this process is part of; empty if it has none.
-pub fn job_id() -> String {
+/// The id of the job that this process is part of: the user's, or else the launcher's, or else empty.
+pub fn job_id(settings: &Settings) -> String {
     let mut ids = JOB_VARIABLES.iter().filter_map(|name| env::var(name).ok());
-    ids.next().unwrap_or_default()
+    (settings.job_id.clone().or_else(|| ids.next())).unwrap_or_default()
 }
 
 /// The process as its sinks see it.
@@ -64,7 +64,7 @@ impl Context {
                 .and_then(|rank| rank.trim().parse().ok())
                 .unwrap_or(-1),
             host: Text::from_bytes(rustix::system::uname().nodename().to_bytes()),
-            job: job_id().as_str().into(),
+            job: job_id(&loaded.settings).as_str().into(),
             version: env!("CARGO_PKG_VERSION").into(),
             ranks: first(SIZE_VARIABLES)
                 .and_then(|ranks| ranks.trim().parse().ok())

@@ -1,7 +1,9 @@
 //! The `fabtrace` command.
 
+mod agent;
 mod bench;
 mod check;
+mod cluster;
 mod ctl;
 mod demo;
 mod diagnose;
@@ -9,8 +11,10 @@ mod export;
 mod info;
 mod output;
 mod run;
+mod service;
 mod snapshot;
 mod top;
+mod watch;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -37,6 +41,8 @@ enum Command {
     Top(top::Args),
     Snapshot(snapshot::Args),
     Diagnose(diagnose::Args),
+    Agent(agent::Args),
+    Watch(watch::Args),
     Export(export::Args),
     Ctl(ctl::Args),
     Bench(bench::Args),
@@ -57,6 +63,8 @@ fn main() -> ExitCode {
         Command::Top(args) => top::run(args),
         Command::Snapshot(args) => snapshot::run(args),
         Command::Diagnose(args) => diagnose::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Watch(args) => watch::run(args),
         Command::Export(args) => export::run(args),
         Command::Ctl(args) => ctl::run(args),
         Command::Bench(args) => bench::run(args),

@@ -8,14 +8,14 @@ const LONGEST_DEATH: Duration = Duration::from_secs(20);
 
 /// Follows the host's count of such kills, which any user may read.
 #[derive(Debug, Default)]
-pub(crate) struct Killer {
+pub struct Killer {
     count: Option<u64>,
     struck: Option<Instant>,
 }
 
 impl Killer {
     /// Whether it has struck lately enough to be why a process ends now. Ask every second or so.
-    pub(crate) fn has_struck(&mut self) -> bool {
+    pub fn has_struck(&mut self) -> bool {
         self.note(&fs::read_to_string("/proc/vmstat").unwrap_or_default())
     }
 

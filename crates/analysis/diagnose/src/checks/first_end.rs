@@ -7,7 +7,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use fabtrace_records::{HEARTBEAT, Liveness};
+use fabtrace_records::{COPY_LAG, HEARTBEAT, Liveness};
 
 use super::failure::DEATH_ADVICE;
 use crate::job::{Job, Who};
@@ -125,13 +125,15 @@ fn by_heartbeat(job: &Job) -> Option<(Vec<Who>, String)> {
     let mut order: Vec<(Who, &Process)> = job.recorded().collect();
     order.sort_by(|(_, a), (_, b)| a.seen().total_cmp(&b.seen()));
     let gap = |few: usize| order[few].1.seen() - order[few - 1].1.seen();
-    let few = (1..=order.len() / 2).find(|&few| gap(few) > TOGETHER)?;
+    let may_lag = order.iter().any(|(_, process)| process.may_lag);
+    let together = TOGETHER + if may_lag { COPY_LAG.as_secs_f64() } else { 0.0 };
+    let few = (1..=order.len() / 2).find(|&few| gap(few) > together)?;
     let is_first = |(_, p): &(Who, &Process)| {
         let was_asked = status(p)
             .and_then(|s| s.signal())
             .is_some_and(|s| REQUESTS.contains(&s));
         let is_trusted = p.coverage == Coverage::Whole && p.gaps.is_empty();
-        p.has_ended() && is_trusted && !was_asked && p.seen() - order[0].1.seen() <= TOGETHER
+        p.has_ended() && is_trusted && !was_asked && p.seen() - order[0].1.seen() <= together
     };
     order[..few].iter().all(is_first).then(|| {
         let before = words::duration(gap(few));

@@ -11,10 +11,11 @@ pub(crate) use calls::Cited;
 pub(crate) use stacks::{Group, groups, unread};
 
 use crate::job::{Job, Who};
-use crate::{Finding, Kind};
+use crate::{Culprit, Finding, Kind};
 
 /// Adds what the clues and PyTorch say of it.
 pub(crate) fn add(job: &Job, finding: &mut Finding) {
+    add_place(finding);
     calls::add(job, finding);
     hardware::add_path(job, finding);
     let Some(who) = culprit(job, finding) else {
@@ -26,6 +27,20 @@ pub(crate) fn add(job: &Job, finding: &mut Finding) {
         _ => {}
     }
     hardware::add(job, who, finding);
+}
+
+/// A container's host name does not say which machine to drain.
+fn add_place(finding: &mut Finding) {
+    let Culprit {
+        host, node, pod, ..
+    } = &finding.culprit;
+    finding.evidence.extend(match (pod, node) {
+        (Some(pod), Some(node)) => Some(format!("It runs in pod {pod}, on node {node}.")),
+        (None, Some(node)) if host.as_ref() != Some(node) => {
+            Some(format!("It runs on node {node}."))
+        }
+        _ => None,
+    });
 }
 
 /// Whether it matters where the ranks stand.

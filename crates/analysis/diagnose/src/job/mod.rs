@@ -2,6 +2,7 @@
 
 mod clock;
 mod names;
+mod silence;
 mod split;
 
 use std::collections::BTreeMap;
@@ -31,6 +32,8 @@ pub(crate) struct Job {
     pub(crate) comms: Vec<Comm>,
     /// How far apart the clocks of its hosts were.
     pub(crate) skew: Seconds,
+    /// How far back slowness counts, if not all the way.
+    pub(crate) recent: Option<Seconds>,
     /// When half of its ranks had done their last work.
     stalled: Seconds,
     by_id: FxHashMap<u64, Who>,
@@ -107,6 +110,7 @@ impl Job {
             processes,
             comms,
             skew: 0.0,
+            recent: None,
             stalled: 0.0,
             ends,
         };
@@ -226,6 +230,36 @@ impl Job {
         std::iter::zip(&self.processes, went_on)
             .map(|(process, went_on)| !process.is_silent() && went_on > process.seen() + SILENCE)
             .collect()
+    }
+
+    /// The launcher's id for it. torchrun calls a job that has no id `none`.
+    pub(crate) fn id(&self) -> Option<&str> {
+        crate::job_id(&self[0].job)
+    }
+
+    /// How many processes it is known to have. Before there is a communicator, only the launcher knows.
+    pub(crate) fn size(&self) -> usize {
+        let launched = if self.comms.is_empty() {
+            self[0].launched
+        } else {
+            0
+        };
+        self.processes.len().max(launched as usize)
+    }
+
+    /// For how long most of its ranks have been quiet: those that still run, or else all.
+    pub(crate) fn quiet(&self) -> Seconds {
+        let quiet = |of: fn(&Process) -> bool| {
+            stats::median(
+                self.recorded()
+                    .filter(|(_, p)| of(p))
+                    .map(|(_, p)| p.quiet()),
+            )
+        };
+        let runs = |p: &Process| !p.is_silent() || (p.may_lag && !p.has_ended());
+        let frozen = self.recorded().filter(|(_, p)| !p.has_ended());
+        let frozen = || stats::median(frozen.map(|(_, p)| p.taken - p.active));
+        (quiet(runs).or_else(frozen).or_else(|| quiet(|_| true))).unwrap_or_default()
     }
 
     /// When the latest sign of life was.

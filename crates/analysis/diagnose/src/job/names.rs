@@ -90,6 +90,8 @@ impl Job {
         let process = &self[first.who];
         let mut culprit = Culprit {
             host: process.host.clone(),
+            node: process.place.node.clone(),
+            pod: process.place.pod.clone(),
             ..Culprit::default()
         };
         if parties.len() == 0 {
@@ -97,7 +99,7 @@ impl Job {
         } else if parties.any(|party| self[party.who].host != process.host)
             || self.processes.iter().all(|p| p.host == process.host)
         {
-            culprit.host = None;
+            return Culprit::default();
         }
         culprit
     }

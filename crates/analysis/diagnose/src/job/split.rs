@@ -1,5 +1,7 @@
 //! Sorts processes into jobs. A folder that is used again holds several.
 
+use std::collections::BTreeMap;
+
 use petgraph::unionfind::UnionFind;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -48,6 +50,24 @@ impl Group {
 
 /// The jobs of these processes, the latest first.
 pub(crate) fn split(processes: Vec<Process>) -> Vec<Job> {
+    // Whatever one user's files claim, they say nothing of another's job.
+    let mut by_user = BTreeMap::<_, Vec<Process>>::new();
+    for process in processes {
+        by_user.entry(process.place.user).or_default().push(process);
+    }
+    let mut jobs = Vec::from_iter(by_user.into_values().flat_map(jobs_of_user));
+    // A launcher's helper may load the plugin and do nothing else.
+    let has_worked =
+        |job: &Group| (job.processes.iter()).any(|p| !p.ends.is_empty() || !p.members.is_empty());
+    jobs.sort_by(|a, b| (has_worked(b).cmp(&has_worked(a))).then(b.started.total_cmp(&a.started)));
+    let jobs = jobs.into_iter().map(|mut job| {
+        job.processes.sort_by_key(|p| (p.rank, p.pid, p.id));
+        Job::new(job.processes)
+    });
+    jobs.collect()
+}
+
+fn jobs_of_user(processes: Vec<Process>) -> Vec<Group> {
     let mut jobs: Vec<Group> = Vec::new();
     for group in connected(processes) {
         let sharing = |job: &Group| !job.comms.is_disjoint(&group.comms) && job.admits(&group);
@@ -58,15 +78,7 @@ pub(crate) fn split(processes: Vec<Process>) -> Vec<Job> {
             None => jobs.push(group),
         }
     }
-    // A launcher's helper may load the plugin and do nothing else.
-    let has_worked =
-        |job: &Group| (job.processes.iter()).any(|p| !p.ends.is_empty() || !p.members.is_empty());
-    jobs.sort_by(|a, b| (has_worked(b).cmp(&has_worked(a))).then(b.started.total_cmp(&a.started)));
-    let jobs = jobs.into_iter().map(|mut job| {
-        job.processes.sort_by_key(|p| (p.rank, p.pid, p.id));
-        Job::new(job.processes)
-    });
-    jobs.collect()
+    jobs
 }
 
 /// The groups that connections join, oldest first. A shared peer joins them even if it is missing.

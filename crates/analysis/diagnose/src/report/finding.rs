@@ -30,6 +30,10 @@ pub struct Finding {
 pub struct Culprit {
     /// The host.
     pub host: Option<String>,
+    /// The machine that the host is or runs on, as its agent calls it.
+    pub node: Option<String>,
+    /// The Kubernetes pod.
+    pub pod: Option<String>,
     /// The process.
     pub pid: Option<u32>,
     /// The launcher's rank, or else the rank in the largest communicator.
@@ -93,6 +97,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// Its name in JSON and in metrics.
+    pub fn name(self) -> String {
+        self.label().to_lowercase().replace(' ', "_")
+    }
+
     /// Whether it is about the job's end, as against its speed.
     pub fn stops_the_job(self) -> bool {
         !matches!(self, Self::SlowRail | Self::Straggler | Self::NotPolling)

@@ -54,6 +54,18 @@ pub struct Report {
     /// What it calls each communicator, by id.
     #[serde(skip)]
     pub comm_names: Vec<(u64, String)>,
+    /// The `process` ids of the ranks on record.
+    #[serde(skip)]
+    pub processes: Vec<u64>,
+    /// How many more the job is known to have,
+    #[serde(skip)]
+    pub missing: usize,
+    /// and how many of those on record have ended.
+    #[serde(skip)]
+    pub ended: usize,
+    /// For how many seconds most ranks have moved no data and posted nothing.
+    #[serde(skip)]
+    pub quiet: f64,
 }
 
 /// The answer in a word.
@@ -90,7 +102,7 @@ impl Report {
                 None if notes::shows_work(job) => Verdict::Healthy,
                 None => Verdict::CannotTell,
             },
-            job: job_name(job).map(str::to_owned),
+            job: job.id().map(str::to_owned),
             notes,
             checks: results.checks,
             lateness: lateness::rows(job, results.lateness.as_ref()),
@@ -98,6 +110,10 @@ impl Report {
                 .map_or_else(Vec::new, |it| detail::groups(job, detail::culprit(job, it))),
             grid: first.and_then(|first| grid::Grid::new(job, first)),
             comm_names: Vec::from_iter(job.comms.iter().map(|it| (it.id, it.name.to_string()))),
+            processes: Vec::from_iter(job.recorded().map(|(_, process)| process.id)),
+            missing: job.size() - job.recorded().count(),
+            ended: job.recorded().filter(|(_, p)| p.has_ended()).count(),
+            quiet: job.quiet(),
             findings,
             time,
             killed: job.recorded().any(|(_, p)| p.liveness == Liveness::Dead)
@@ -166,18 +182,15 @@ fn serialize_checks<S: Serializer>(checks: &[Check], out: S) -> Result<S::Ok, S:
     out.collect_map(checks.iter().map(|check| (check.name, check)))
 }
 
-/// torchrun calls a job that has no id `none`.
-fn job_name(job: &Job) -> Option<&str> {
-    Some(job[0].job.as_str()).filter(|name| !["", "none"].contains(name))
-}
-
 /// `job 4711, 8 processes on 2 hosts, as of 2026-01-01 12:00:00 UTC`.
 fn subject(job: &Job) -> String {
     let mut hosts: Vec<_> = job.recorded().map(|(_, process)| &process.host).collect();
     let processes = words::count(hosts.len(), "process");
     hosts.sort_unstable();
     hosts.dedup();
-    let name = job_name(job).map_or_else(String::new, |name| format!("job {name}, "));
+    let name = job
+        .id()
+        .map_or_else(String::new, |name| format!("job {name}, "));
     let (hosts, date) = (words::count(hosts.len(), "host"), words::date(job.end()));
     format!("{name}{processes} on {hosts}, as of {date}")
 }

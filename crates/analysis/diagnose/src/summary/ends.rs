@@ -4,8 +4,9 @@ use fabtrace_records::{Connection, MAX_RAILS, Recording};
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{ConnOpen, Direction, Outcome};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-use super::{Clock, SILENCE};
+use super::{Clock, SILENCE, stored};
 use crate::Seconds;
 
 /// The most samples kept of one process.
@@ -15,8 +16,9 @@ const LONGEST_READ: Seconds = 60.0;
 /// The low bits of a `msg` count the messages of its tag.
 const TAG_SHIFT: u32 = 40;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct End {
+    #[serde(with = "stored::event")]
     pub(crate) open: ConnOpen,
     pub(crate) closed: Option<Seconds>,
     /// When data last moved, or else when it opened.
@@ -36,7 +38,7 @@ pub(crate) struct End {
 }
 
 /// A request that did not complete.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Open {
     pub(crate) msg: u64,
     pub(crate) op: u64,
@@ -56,7 +58,7 @@ impl Open {
 }
 
 /// A segment or an eager message, leaving or arriving.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Sample {
     pub(crate) msg: u64,
     pub(crate) time: Seconds,

@@ -2,11 +2,12 @@
 
 use fabtrace_records::Digest;
 use fabtrace_sink::event::Func;
+use serde::{Deserialize, Serialize};
 
-use super::Op;
+use super::{Op, stored};
 use crate::{Seconds, stats};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub(crate) comm: u64,
     pub(crate) rank: i32,
@@ -35,7 +36,7 @@ pub(crate) struct Member {
 }
 
 /// What one operation sends to one peer on one channel, or receives from it, over any network.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Flow {
     pub(crate) key: FlowKey,
     /// How many steps have had their data ready, or their buffer posted,
@@ -49,9 +50,10 @@ pub(crate) struct Flow {
     pub(crate) is_over: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct FlowKey {
     /// `Send` for both halves of a P2p operation.
+    #[serde(with = "stored::choice")]
     pub(crate) func: Func,
     pub(crate) seq: u64,
     pub(crate) peer: i32,

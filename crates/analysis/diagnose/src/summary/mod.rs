@@ -6,9 +6,11 @@ mod ends;
 mod member;
 mod op;
 mod operations;
+mod stored;
 mod time;
 mod trouble;
 
+use std::ops::RangeInclusive;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -17,6 +19,7 @@ use fabtrace_clues::Clues;
 use fabtrace_records::{Gap, Liveness, Loss, Moment, Pace, Part, Recording};
 use fabtrace_sink::event::Rail;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use ends::{End, Open};
 pub(crate) use member::{Flow, FlowKey, Member};
@@ -25,7 +28,7 @@ pub(crate) use time::{Activity, Breakdown};
 pub(crate) use trouble::{Failure, Peer, SetUp};
 
 use crate::pytorch::Call;
-use crate::{Seconds, stats};
+use crate::{Place, Seconds, stats};
 
 /// A heartbeat that is missing for this long has stopped, and is not merely late.
 pub(crate) const SILENCE: Seconds = 0.5;
@@ -34,8 +37,20 @@ const MIN_PATIENCE: Seconds = 1.0;
 /// A process that works for this long after an error has got over it.
 const SURVIVED: Seconds = 60.0;
 
+/// No 64 bits of nanoseconds come near this.
+const LATEST: Seconds = 1e15;
+/// The latest operations of each process are kept one by one: this many of each,
+const OPS_EACH: RangeInclusive<usize> = 512..=8192;
+/// and where that allows, this many in all.
+const OPS_IN_ALL: usize = 1 << 20;
+
+/// How many operations to keep of each of so many processes.
+pub(crate) fn depth(processes: usize) -> usize {
+    (OPS_IN_ALL / processes.max(1)).clamp(*OPS_EACH.start(), *OPS_EACH.end())
+}
+
 /// How much of a process is on record.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Coverage {
     /// Only what its peers know.
     #[default]
@@ -45,7 +60,8 @@ pub(crate) enum Coverage {
     Whole,
 }
 
-#[derive(Debug, Default)]
+/// The order of the fields is part of the format of summaries, here and in its parts.
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Process {
     pub(crate) id: u64,
     pub(crate) pid: Option<u32>,
@@ -66,6 +82,7 @@ pub(crate) struct Process {
     /// The same, by its own clock, which never steps.
     pub(crate) alive_ns: u64,
     /// When it ended and with what status, if that was seen from outside.
+    #[serde(with = "stored::ending")]
     pub(crate) ended: Option<(Seconds, Option<ExitStatus>)>,
     /// When the record was copied.
     pub(crate) taken: Seconds,
@@ -75,6 +92,7 @@ pub(crate) struct Process {
     /// Oldest first.
     pub(crate) failures: Vec<Failure>,
     pub(crate) set_ups: Vec<SetUp>,
+    #[serde(with = "stored::events")]
     pub(crate) rails: Vec<Rail>,
     pub(crate) ends: Vec<End>,
     pub(crate) members: Vec<Member>,
@@ -87,9 +105,17 @@ pub(crate) struct Process {
     pub(crate) paces: Vec<(Seconds, Pace)>,
     /// How far its times have been moved from its host's clock. Those of `clues` have not.
     pub(crate) shifted: Seconds,
+    #[serde(with = "stored::json")]
     pub(crate) clues: Clues,
     /// PyTorch's calls, by the id of their operation.
+    #[serde(skip)]
     pub(crate) calls: FxHashMap<u64, Call>,
+    /// Whether its last moments may be missing.
+    pub(crate) may_lag: bool,
+    pub(crate) place: Place,
+    /// Why its agent gave no answer.
+    #[serde(skip)]
+    pub(crate) unheard: Option<String>,
 }
 
 /// Reads a process's event times on its host's wall clock, which its neighbours share.
@@ -143,7 +169,7 @@ impl Process {
         let paced = (pace.operations > 0).then(|| clock.at(pace.last_ns).min(alive));
         let active = stats::max(moved.chain(enqueued).chain(paced)).unwrap_or_default();
         let usual_pause = time.usual_pause.max(seconds(pace.pauses_ns[0]));
-        let stall_after = stall_after(recording).as_secs_f64();
+        let stall_after = stall_after(recording).as_secs_f64().min(LATEST);
         // It may be in another pause like the longest that it has come out of, such as a checkpoint.
         let longest_pause = seconds(pace.pauses_ns[2]);
         let patience = (2.0 * usual_pause).max(1.25 * longest_pause);
@@ -163,6 +189,7 @@ impl Process {
                 false => Coverage::Whole,
             },
             gaps: recording.gaps.clone(),
+            may_lag: moment.may_lag,
             liveness: moment.liveness,
             started,
             active: active.max(started),
@@ -277,6 +304,20 @@ impl Process {
 
     /// Moves all its times.
     pub(crate) fn shift(&mut self, by: Seconds) {
+        self.times().for_each(|time| *time += by);
+    }
+
+    /// Whether it could have come from a recording. The checks count on that.
+    pub(crate) fn is_possible(&mut self) -> bool {
+        let is_time = |time: Seconds| time.abs() <= LATEST;
+        let waits = self.ends.iter().map(|end| end.waited);
+        (self.time.spans().chain(waits).chain([self.stall_after])).all(is_time)
+            && self.is_recorded()
+            && (0.0..=self.stall_after).contains(&self.patience)
+            && self.times().all(|time| is_time(*time))
+    }
+
+    fn times(&mut self) -> impl Iterator<Item = &mut Seconds> {
         let own = [
             &mut self.started,
             &mut self.active,
@@ -292,7 +333,6 @@ impl Process {
             .chain(self.failures.iter_mut().map(|failure| &mut failure.time))
             .chain(self.ends.iter_mut().flat_map(End::times))
             .chain(self.members.iter_mut().flat_map(Member::times))
-            .for_each(|time| *time += by);
     }
 }
 

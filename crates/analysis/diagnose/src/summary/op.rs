@@ -4,11 +4,13 @@ use std::fmt;
 
 use fabtrace_sink::Text;
 use fabtrace_sink::event::{CallStall, Func, OpStart};
+use serde::{Deserialize, Serialize};
 
+use super::stored;
 use crate::{Seconds, words};
 
 /// How far an operation has got.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Stage {
     /// The application has called it, and NCCL has not enqueued it.
     Called,
@@ -22,13 +24,15 @@ pub(crate) enum Stage {
     Untracked,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Op {
     pub(crate) id: u64,
+    #[serde(with = "stored::choice")]
     pub(crate) func: Func,
     pub(crate) seq: u64,
     pub(crate) count: u64,
     pub(crate) bytes: u64,
+    #[serde(with = "stored::text")]
     pub(crate) datatype: Text<24>,
     /// The peer of a P2p operation, or the root of a collective that has one.
     pub(crate) peer: Option<i32>,

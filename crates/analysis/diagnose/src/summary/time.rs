@@ -4,6 +4,7 @@ use fabtrace_records::Recording;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Direction, WaitFor};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::{Clock, End, seconds};
 use crate::{Seconds, stats};
@@ -54,7 +55,7 @@ impl Activity {
     }
 }
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Breakdown {
     spent: [Seconds; Activity::ALL.len()],
     /// How often it had nothing open for more than a moment,
@@ -81,6 +82,12 @@ impl Breakdown {
 
     pub(crate) fn add(&mut self, other: &Self) {
         std::iter::zip(&mut self.spent, other.spent).for_each(|(sum, more)| *sum += more);
+    }
+
+    pub(super) fn spans(&self) -> impl Iterator<Item = Seconds> {
+        self.spent
+            .into_iter()
+            .chain([self.usual_rest, self.usual_pause])
     }
 
     /// Books up to `amount` of the time spent in `from` under `to`, and returns what is left.

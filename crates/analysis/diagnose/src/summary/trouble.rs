@@ -4,16 +4,18 @@ use fabtrace_records::Recording;
 use fabtrace_sink::Event;
 use fabtrace_sink::Text;
 use fabtrace_sink::event::{ConnOpen, Direction, Fault, WaitFor};
+use serde::{Deserialize, Serialize};
 
-use super::{Clock, seconds};
+use super::{Clock, seconds, stored};
 use crate::Seconds;
 
 /// The process at the other end of a connection.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Peer {
     pub(crate) id: u64,
     pub(crate) pid: u32,
     pub(crate) rank: i32,
+    #[serde(with = "stored::text")]
     pub(crate) host: Text<72>,
 }
 
@@ -41,9 +43,10 @@ impl Peer {
 }
 
 /// The failure of one end of a connection.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Failure {
     pub(crate) time: Seconds,
+    #[serde(with = "stored::choice")]
     pub(crate) fault: Fault,
     pub(crate) conn: u64,
     pub(crate) peer: Option<Peer>,
@@ -53,7 +56,7 @@ pub(crate) struct Failure {
 }
 
 /// A `connect` or `accept` that has stalled, and has not succeeded since.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct SetUp {
     pub(crate) dials: bool,
     pub(crate) since: Seconds,

@@ -114,7 +114,7 @@ structs! {
     Gap { part, loss, count }
     Moment {
         reason, liveness, taken_wall_ns, started_ns, heartbeat_ns, heartbeat_wall_ns,
-        overwritten_ns, errors, stalls, unfinished, ending, drift_ppb
+        overwritten_ns, errors, stalls, unfinished, ending, drift_ppb, may_lag
     }
     Pace {
         first_ns, last_ns, operations, cpu_ns, gpu_ns, blind_ns, core_wait_ns, pauses_ns, rests,

@@ -11,7 +11,7 @@ use miniz_oxide::inflate::stream::{InflateState, inflate};
 use miniz_oxide::{DataFormat, MZFlush};
 
 use self::codec::{Codec, take_nested};
-use crate::{Depth, Gap, LoadError, Loss, MAX_FILE_BYTES, Part, Recording};
+use crate::{Depth, Gap, LoadError, Loss, Part, Recording};
 
 pub(crate) const DUMP_MAGIC: [u8; 8] = *b"FABTDUMP";
 pub(crate) const VERSION: u64 = 1;
@@ -27,7 +27,8 @@ const MOMENT: u8 = 1;
 
 const ENTRY_BLOCK_BYTES: usize = 64 << 10;
 const MAX_BLOCK_BYTES: usize = 1 << 20;
-const MAX_ENTRIES: usize = 1 << 21;
+/// The most memory that an entry takes once it is read, roughly.
+const ENTRY_BYTES: u64 = 512;
 /// The quickest level that searches for repeats: a dump is made inside the training process.
 const LEVEL: u8 = 2;
 
@@ -74,7 +75,11 @@ fn write_block(out: &mut impl Write, tag: u8, body: &[u8]) -> io::Result<()> {
 }
 
 /// Reads what follows the magic and the version.
-pub(crate) fn read(mut input: impl Read, depth: Depth) -> Result<Recording, LoadError> {
+pub(crate) fn read(
+    mut input: impl Read,
+    depth: Depth,
+    max_bytes: u64,
+) -> Result<Recording, LoadError> {
     let mut reader = Reader::default();
     loop {
         let (block, loss) = match read_block(&mut input)? {
@@ -84,7 +89,7 @@ pub(crate) fn read(mut input: impl Read, depth: Depth) -> Result<Recording, Load
         };
         // Empty blocks count too, so that a file of them ends soon.
         reader.bytes += block.len().max(1 << 10) as u64;
-        if reader.bytes > MAX_FILE_BYTES || reader.entries > MAX_ENTRIES {
+        if reader.bytes > max_bytes || reader.entries as u64 > max_bytes / ENTRY_BYTES {
             return Err(LoadError::TooLarge);
         }
         let whole = match block.split_first() {

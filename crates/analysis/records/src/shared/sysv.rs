@@ -23,6 +23,7 @@ pub(crate) enum Access {
 #[derive(Debug)]
 pub(crate) struct Status {
     pub(crate) bytes: usize,
+    pub(crate) owner: u32,
     /// Whether it will go when its last user does.
     pub(crate) is_removed: bool,
 }
@@ -62,6 +63,7 @@ impl AreaId {
         };
         Ok(Status {
             bytes: status.shm_segsz,
+            owner: status.shm_perm.uid,
             is_removed: status.shm_perm.mode as u32 & SHM_DEST != 0 || *ALL_ARE_REMOVED,
         })
     }

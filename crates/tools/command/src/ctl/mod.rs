@@ -1,12 +1,14 @@
 //! `fabtrace ctl`.
 
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::path;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::bail;
 use fabtrace_control::{Answer, Host, Reply, SinkState, Switch, Target};
+use fabtrace_export::Selection;
 use fabtrace_settings::{Loaded, parse};
 use fabtrace_words::{duration, printable};
 use serde::Serialize;
@@ -24,14 +26,17 @@ const TO_SWITCH: Duration = Duration::from_secs(20);
 #[command(after_help = "Examples:
   fabtrace ctl                                  list each rank's sinks
   fabtrace ctl on perfetto --for 10s            trace ten seconds
-  fabtrace ctl off nvtx,log --rank 0,1          switch some ranks
-  srun --overlap -N 4 fabtrace ctl on lttng     switch a whole job")]
+  fabtrace ctl off nvtx,log --rank 0-3          switch some ranks
+  srun --jobid 4711 --overlap -N 4 --ntasks-per-node 1 fabtrace ctl on lttng    switch a whole job")]
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Option<Action>,
-    /// Only these ranks, as the launcher numbers them
-    #[arg(long, global = true, value_delimiter = ',')]
-    rank: Vec<u32>,
+    /// Only the job with this id: its launcher's, or FABTRACE_JOB_ID
+    #[arg(long, global = true, value_name = "ID", value_parser = crate::cluster::job_id)]
+    job_id: Option<String>,
+    /// Only these ranks, as the launcher numbers them, such as 0-3,8
+    #[arg(long, global = true, value_delimiter = ',', value_parser = Selection::range)]
+    rank: Vec<RangeInclusive<u64>>,
     /// Only these processes
     #[arg(long, global = true, value_delimiter = ',')]
     pid: Vec<u32>,
@@ -95,13 +100,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         Some(Action::Off(order)) => (Some(order.into_switch(false)?), TO_SWITCH),
     };
     let chosen = |target: &Target| {
-        (args.rank.is_empty() || target.rank.is_some_and(|rank| args.rank.contains(&rank)))
+        let is_wanted = |rank: u32| args.rank.iter().any(|it| it.contains(&rank.into()));
+        (args.rank.is_empty() || target.rank.is_some_and(is_wanted))
+            && args.job_id.as_ref().is_none_or(|id| target.is_of_job(id))
             && (args.pid.is_empty() || args.pid.contains(&target.pid))
     };
     let run_dir = fabtrace_rundir::locate(&Loaded::from_env().settings);
     let answers = Host::open(&run_dir)?.ask(chosen, switch, patience)?;
     if answers.is_empty() {
-        let all = args.rank.is_empty() && args.pid.is_empty();
+        let all = args.rank.is_empty() && args.pid.is_empty() && args.job_id.is_none();
         let such = if all { "" } else { "such " };
         bail!(
             "no {such}rank is running in {}; run this on the job's host, as its user and with its \
@@ -123,13 +130,16 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 impl From<Answer> for Process {
     fn from(Answer { target, reply }: Answer) -> Self {
-        let reply = reply.unwrap_or_else(|error| Reply {
+        let mut reply = reply.unwrap_or_else(|error| Reply {
             errors: vec![match error.kind() {
                 io::ErrorKind::TimedOut => "no answer in time; it may be stopped".to_owned(),
                 _ => format!("no answer: {error}"),
             }],
             ..Reply::default()
         });
+        reply
+            .job_id
+            .take_if(|id| fabtrace_diagnose::job_id(id).is_none());
         let (rank, pid) = (target.rank, target.pid);
         Self { rank, pid, reply }
     }
@@ -141,7 +151,15 @@ impl Process {
             Some(rank) => format!("rank {rank} (pid {})", self.pid),
             None => format!("pid {}", self.pid),
         };
-        let Reply { sinks, errors } = &self.reply;
+        let Reply {
+            job_id,
+            sinks,
+            errors,
+        } = &self.reply;
+        let who = match job_id {
+            Some(job) => format!("job {}, {who}", printable(job)),
+            None => who,
+        };
         if !sinks.is_empty() {
             let sinks = Vec::from_iter(sinks.iter().map(describe));
             writeln!(out, "{who}: {}", sinks.join(", "))?;

@@ -1,22 +1,29 @@
 //! `fabtrace export`.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use fabtrace_diagnose::Options;
 use fabtrace_export::{Collective, Finding, Job, Progress, Selection, Summary};
 use fabtrace_settings::{Loaded, parse};
-use fabtrace_words::printable;
+use fabtrace_words::{agree, list, printable};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 
 use crate::output;
 
 /// More processes than this are summed up, not listed.
 const MAX_ROWS: usize = 32;
+/// How long the reader of a pipe may take to open it.
+const READER_WAIT: Duration = Duration::from_secs(5);
 /// How many findings are marked.
 const MAX_FINDINGS: usize = 5;
 
@@ -46,6 +53,9 @@ pub(crate) struct Args {
     /// Stop this long after the job's first event
     #[arg(long, value_name = "TIME", value_parser = parse::duration(Duration::ZERO))]
     to: Option<Duration>,
+    /// Only the job with this id: its launcher's, or FABTRACE_JOB_ID
+    #[arg(long, value_name = "ID", value_parser = crate::cluster::job_id)]
+    job_id: Option<String>,
     /// Only these ranks, such as 0-3,8
     #[arg(long, value_name = "RANKS", value_delimiter = ',', value_parser = Selection::range)]
     rank: Vec<RangeInclusive<u64>>,
@@ -79,6 +89,7 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         (Some(Format::Perfetto), _) | (None, false) => fabtrace_export::Format::Perfetto,
     };
     let selection = Selection {
+        job_id: args.job_id,
         from: args.from,
         to: args.to,
         ranks: args.rank,
@@ -97,7 +108,12 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
     let mut job = Job::survey(&args.paths, &mut progress)?;
     job.check(&selection)?;
     // Traces alone give no diagnosis, and then there is nothing to mark.
-    if let Ok(report) = fabtrace_diagnose::diagnose(&args.paths, &Default::default()) {
+    let options = Options {
+        job_id: selection.job_id.as_deref(),
+        is_flat: true,
+        ..Options::default()
+    };
+    if let Ok(report) = fabtrace_diagnose::diagnose(&args.paths, &options) {
         let findings = report.findings.iter().take(MAX_FINDINGS).map(to_mark);
         job.explain(findings.collect(), report.comm_names);
     }
@@ -109,7 +125,7 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
             !job.reads(&args.output),
             "{name} holds records of the job; choose another output"
         );
-        let file = File::create(&args.output).with_context(|| format!("cannot make {name}"))?;
+        let file = create(&args.output).with_context(|| format!("cannot make {name}"))?;
         (Box::new(file), Box::new(io::stdout()))
     };
     let summary = job.write(&selection, format, &mut out, &mut progress)?;
@@ -122,6 +138,24 @@ pub(crate) fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         writeln!(report, "Wrote {name}; open it at https://ui.perfetto.dev")?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// A pipe that nobody reads would hold us up without a word.
+fn create(path: &Path) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+    let open = || rustix::fs::open(path, flags | OFlags::NONBLOCK, Mode::from(0o666));
+    let began = Instant::now();
+    loop {
+        match open() {
+            Err(Errno::NXIO) if began.elapsed() < READER_WAIT => thread::sleep(READER_WAIT / 100),
+            Err(Errno::NXIO) => return Err(io::Error::other("it is a pipe that nobody reads")),
+            opened => {
+                let file = opened?;
+                rustix::fs::fcntl_setfl(&file, flags)?;
+                return Ok(file.into());
+            }
+        }
+    }
 }
 
 fn to_mark(finding: &fabtrace_diagnose::Finding) -> Finding {
@@ -173,6 +207,11 @@ fn describe(out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
                 },
             )?;
         }
+    }
+    let jobs = BTreeSet::from_iter(processes.iter().filter_map(|it| it.job_id.as_deref()));
+    if !jobs.is_empty() {
+        let label = agree(jobs.len(), "Job", "Jobs, for --job-id");
+        writeln!(out, "{label}: {}.", list(jobs.into_iter().map(printable)))?;
     }
     let sum = |count: fn(&fabtrace_export::ProcessSummary) -> u64| {
         processes.iter().map(count).fold(0, u64::saturating_add)

@@ -56,7 +56,7 @@ fn print_environment(args: &Args) -> anyhow::Result<()> {
         Halves::Both
     };
     let (mut object, mut script) = (serde_json::Map::new(), String::new());
-    for (name, value) in environment(&find_library()?, halves)? {
+    for (name, value) in environment(&find_library()?, halves, false)? {
         let value = value
             .to_str()
             .with_context(|| format!("the value of {name} is not UTF-8"))?;

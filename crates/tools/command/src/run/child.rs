@@ -60,6 +60,7 @@ impl Child {
     /// Passes signals on, until the command has ended or a signal asks it to.
     pub(super) fn wait(&mut self) -> io::Result<Waited> {
         loop {
+            self.reap_orphans();
             let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
             if let Some(status) = waitid(WaitId::Pid(Pid::from_child(&self.process)), peek)? {
                 return Ok(Waited::Ended {
@@ -73,6 +74,14 @@ impl Child {
                 Some(info) if info.si_signo != SIGCHLD => self.pass_on(&info),
                 _ => {}
             }
+        }
+    }
+
+    /// The first process of a container inherits every orphan in it.
+    fn reap_orphans(&self) {
+        let is_orphan = |pid: &Pid| *pid != Pid::from_child(&self.process);
+        while let Some(orphan) = next_ended().filter(is_orphan) {
+            let _ = waitid(WaitId::Pid(orphan), WaitIdOptions::EXITED);
         }
     }
 
@@ -114,6 +123,17 @@ pub(super) fn exit_like(status: ExitStatus) -> ! {
 fn exit(code: c_int) -> ! {
     // SAFETY: no memory is involved, and we have no buffered output.
     unsafe { libc::_exit(code) }
+}
+
+/// A child that has ended, which is left unreaped.
+fn next_ended() -> Option<Pid> {
+    let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
+    let peek = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: zeros are a valid value, and stay as the pid unless `waitid` finds a child.
+    Pid::from_raw(unsafe {
+        libc::waitid(libc::P_ALL, 0, info.as_mut_ptr(), peek);
+        info.assume_init().si_pid()
+    })
 }
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::path::Path;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, bail};
 use fabtrace_settings::Loaded;
 
 use super::library::INSTALLED;
@@ -19,10 +19,44 @@ pub(crate) enum Halves {
     ProfilerOnly,
 }
 
-/// What to add to this process's environment so that NCCL loads `library`.
+/// Words that show a command to start its ranks on other hosts, or in another environment than ours.
+const ELSEWHERE: &[&str] = &[
+    "srun",
+    "sbatch",
+    "salloc",
+    "mpirun",
+    "mpiexec",
+    "ssh",
+    "pdsh",
+    "docker",
+    "podman",
+    "apptainer",
+    "singularity",
+    "enroot",
+    "conda",
+    "mamba",
+    "micromamba",
+    "pixi",
+    "env",
+    "export",
+    "module",
+    "source",
+];
+
+/// Whether the ranks of `command` will find what we find. A shell script may do anything.
+pub(super) fn starts_here(command: &[OsString]) -> bool {
+    let text = command.join(OsStr::new(" "));
+    let text = text.to_string_lossy();
+    let mut words = text.split(|c: char| c.is_whitespace() || "/;&|(".contains(c));
+    !words.any(|word| ELSEWHERE.contains(&word) || word.ends_with(".sh"))
+}
+
+/// What to add to this process's environment so that NCCL loads `library`. If the ranks start
+/// `here`, it is an error that the transport cannot.
 pub(crate) fn environment(
     library: &Path,
     halves: Halves,
+    here: bool,
 ) -> anyhow::Result<Vec<(&'static str, OsString)>> {
     // NCCL 2.27 takes no path in its plugin variables, so the loader must find the file by name.
     let (dir, file) = (library.parent().zip(library.file_name()))
@@ -35,7 +69,7 @@ pub(crate) fn environment(
         variables.push(("NCCL_NET_PLUGIN", short.unwrap_or(file).into()));
         // Without this, NCCL falls back to its own transports when ours cannot start.
         variables.push(("NCCL_NET", "fabtrace".into()));
-        variables.extend(for_the_fabric()?);
+        variables.extend(for_the_fabric(here)?);
     }
     // The transport works under any profiler, so one that the user chose stays.
     let chosen = env::var_os("NCCL_PROFILER_PLUGIN").filter(|name| !name.is_empty());
@@ -49,13 +83,21 @@ pub(crate) fn environment(
 }
 
 /// What this host's provider and topology need.
-fn for_the_fabric() -> anyhow::Result<Vec<(&'static str, OsString)>> {
+fn for_the_fabric(here: bool) -> anyhow::Result<Vec<(&'static str, OsString)>> {
     // libfabric and CUDA may start threads. Started from this one, they take none of our signals.
-    let asking = fabtrace_guest::spawn("fabtrace-probe", || {
-        fabtrace_ofi::required_env(&Loaded::from_env().settings)
+    let asking = fabtrace_guest::spawn("fabtrace-probe", move || {
+        let settings = Loaded::from_env().settings;
+        let answer = fabtrace_ofi::required_env(&settings);
+        let is_fatal = here && answer.is_err() && fabtrace_ofi::has_nics(&settings).is_err();
+        (answer, is_fatal)
     })?;
-    let answer = asking.join().map_err(|_| anyhow!("cannot ask libfabric"))?;
-    // The job may run elsewhere, as under `srun` or in a container. If not, its `init` fails.
+    let (answer, is_fatal) = asking.join().map_err(|_| anyhow!("cannot ask libfabric"))?;
+    if let (Err(error), true) = (&answer, is_fatal) {
+        bail!(
+            "the transport cannot start on this host: {error}\n--profiler-only keeps the job's own \
+             transport, and --no-check starts a job whose ranks run elsewhere"
+        );
+    }
     Ok(answer.unwrap_or_else(|error| {
         let _ = writeln!(
             io::stderr(),

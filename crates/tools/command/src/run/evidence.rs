@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
+use fabtrace_diagnose::{Kind, Report};
 use fabtrace_examine::Launch;
 use fabtrace_records::{EXTENSION, Recording, files_in};
 use fabtrace_settings::Settings;
@@ -35,7 +36,7 @@ impl Evidence {
             launch: Launch::new(
                 fabtrace_rundir::locate(settings),
                 settings.dir.clone(),
-                &fabtrace_dispatch::job_id(),
+                &fabtrace_dispatch::job_id(settings),
             ),
             saved: None,
         }
@@ -116,16 +117,34 @@ impl Evidence {
         let diagnose = || fabtrace_diagnose::diagnose(&files, &Default::default());
         let report =
             panic::catch_unwind(diagnose).map_err(|_| anyhow!("the diagnosis failed"))??;
-        writeln!(out, "\nfabtrace: this host's records show:\n\n{report}")?;
-        if saved.is_ok() {
-            let dir = self.launch.dir.display();
-            writeln!(
+        if is_of_whole_job(&report) {
+            return Ok(writeln!(
                 out,
-                "For all hosts that share the folder: fabtrace diagnose {dir}"
-            )?;
+                "\nfabtrace: the job's records show:\n\n{report}"
+            )?);
         }
-        Ok(())
+        let (here, all) = (
+            report.processes.len(),
+            report.processes.len() + report.missing,
+        );
+        let dir = self.launch.dir.display();
+        let next = match saved {
+            Ok(()) => format!("once all hosts' records are in one folder: fabtrace diagnose {dir}"),
+            Err(_) => "run `fabtrace snapshot` on every host".to_owned(),
+        };
+        Ok(writeln!(
+            out,
+            "fabtrace: this host has the records of {here} of the job's {all} ranks, which give no \
+             verdict; {next}"
+        )?)
     }
+}
+
+/// From one host, every other host looks like the culprit. But one rank alone may be missing because
+/// it never got as far as NCCL.
+fn is_of_whole_job(report: &Report) -> bool {
+    let is_absence = (report.findings.first()).is_some_and(|it| it.kind == Kind::NeverPosted);
+    report.missing == 0 || (report.missing == 1 && report.processes.len() > 1 && is_absence)
 }
 
 /// Says what went wrong on our side, which must never change how the job ends.

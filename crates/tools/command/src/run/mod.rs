@@ -11,10 +11,12 @@ use std::io::{self, Write};
 use std::process::{Command, ExitCode};
 use std::time::Duration;
 
+use fabtrace_agent::Scope;
 use fabtrace_examine::Lookout;
 use fabtrace_settings::Loaded;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::agent::Serving;
 use child::{Child, Waited};
 pub(crate) use environment::{Halves, environment};
 use evidence::{Evidence, or_warn};
@@ -34,7 +36,9 @@ const LOOKOUT_LIMIT: Duration = Duration::from_secs(4);
 #[command(after_help = "Examples:
   fabtrace run -- torchrun --nproc-per-node 8 train.py
   fabtrace run --sinks recorder,perfetto,prometheus -- torchrun --nproc-per-node 8 train.py
-  fabtrace run --profiler-only -- python train.py")]
+  fabtrace run --profiler-only -- python train.py
+  srun fabtrace run --agent --listen 0.0.0.0:9470 --token-file token -- ./train.sh")]
+#[command(mut_group("serving", |group| group.requires("agent")))]
 pub(crate) struct Args {
     /// Comma list of sinks, in place of FABTRACE_SINKS
     #[arg(long, value_name = "LIST")]
@@ -42,6 +46,14 @@ pub(crate) struct Args {
     /// Keep the job's own transport, and only follow its collectives
     #[arg(long)]
     profiler_only: bool,
+    /// Start the command even if the transport cannot start on this host
+    #[arg(long)]
+    no_check: bool,
+    /// Serve this host's ranks while the job runs, as `fabtrace agent` does
+    #[arg(long)]
+    agent: bool,
+    #[command(flatten)]
+    serving: Serving,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
@@ -56,13 +68,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let (Halves::Both, Some(invalid)) = (halves, loaded.errors.first()) {
         anyhow::bail!("{invalid}");
     }
+    let agent = args.agent.then(|| args.serving.prepare()).transpose()?;
+    let here = !args.no_check && environment::starts_here(&args.command);
     let mut evidence = Evidence::new(&loaded.settings);
 
     let (program, arguments) = args.command.split_first().expect("clap requires a command");
     let mut command = Command::new(program);
     command
         .args(arguments)
-        .envs(environment(&find_library()?, halves)?)
+        .envs(environment(&find_library()?, halves, here)?)
         .envs(evidence.launch().variables())
         .envs(args.sinks.map(|sinks| ("FABTRACE_SINKS", sinks)));
 
@@ -83,6 +97,17 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let watch = Watch::start(evidence.launch().clone());
     let lookout = Lookout::start(evidence.launch().clone());
+    // Another launch on this host may have the port, and then its agent serves these ranks too.
+    let scope = Scope::Folder(evidence.launch().run_dir.clone());
+    let agent = agent
+        .map(|it| it.start(scope))
+        .transpose()
+        .unwrap_or_else(|error| {
+            or_warn(Err(
+                anyhow::Error::new(error).context("the job runs with no agent of its own")
+            ));
+            None
+        });
     let is_success = loop {
         match child.wait()? {
             Waited::Ended { is_success } => break is_success,
@@ -100,6 +125,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if !is_success {
         watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));
+        if let Some(time) = agent.and_then(|it| it.last_call()) {
+            let _ = writeln!(
+                io::stderr(),
+                "fabtrace: the agent stays for {time:?}, for `fabtrace watch`"
+            );
+            std::thread::sleep(time);
+        }
     }
     child::exit_like(child.reap()?)
 }

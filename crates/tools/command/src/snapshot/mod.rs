@@ -19,7 +19,7 @@ use crate::output;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   fabtrace snapshot && fabtrace diagnose
-  srun --overlap --ntasks-per-node 1 fabtrace snapshot /shared/hang    collect a whole job")]
+  srun --jobid 4711 --overlap -N 4 --ntasks-per-node 1 fabtrace snapshot /shared/hang")]
 pub(crate) struct Args {
     /// Where the copies go [default: FABTRACE_DIR]
     dir: Option<PathBuf>,

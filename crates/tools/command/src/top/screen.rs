@@ -50,7 +50,7 @@ fn watch(
 fn draw(frame: &mut Frame<'_>, view: &View, sampler: &Sampler, scroll: &mut u16) {
     let rows = Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]);
     let [body, footer] = rows.areas(frame.area());
-    let lines = text::lines(view, &sampler.run_dir);
+    let lines = text::lines(view, sampler);
     let hidden = lines.len().saturating_sub(body.height.into());
     *scroll = (*scroll).min(hidden.try_into().unwrap_or(u16::MAX));
     frame.render_widget(Paragraph::new(lines).scroll((*scroll, 0)), body);

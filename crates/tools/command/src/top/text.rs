@@ -1,29 +1,34 @@
 //! A view as lines of text, the same for the screen and for a pipe.
 
-use std::path::Path;
-
-use fabtrace_words::{bytes, duration, printable};
+use fabtrace_words::{bytes, count, duration, printable};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 
+use super::Sampler;
 use super::view::{Collective, Flow, Rail, Rank, Request, View};
 
 const BAR_WIDTH: f64 = 20.0;
 const ALERT: Style = Style::new().red().bold();
 
-pub(super) fn lines(view: &View, run_dir: &Path) -> Vec<Line<'static>> {
-    let Some(first) = view.ranks.first() else {
-        let run_dir = printable(&run_dir.to_string_lossy());
-        return vec![
-            format!("No rank is recording in {run_dir}.").into(),
-            "Run this on the job's host, as its user and with its FABTRACE_RUN_DIR.".into(),
-        ];
+pub(super) fn lines(view: &View, sampler: &Sampler) -> Vec<Line<'static>> {
+    let mut lines = match view.ranks.first() {
+        Some(first) => vec![title(view, first).bold().into()],
+        None => sampler.none_found().map(|it| printable(&it).into()).into(),
     };
-    let ranks = &view.ranks;
+    lines.extend(
+        view.notes
+            .iter()
+            .map(|note| Line::styled(note.clone(), ALERT)),
+    );
+    if view.ranks.iter().any(|rank| rank.state == "stalled") {
+        let hint = "The job hangs. `fabtrace diagnose` says whom the stalled ranks wait for.";
+        lines.push(Line::styled(hint, ALERT));
+    }
     let rails = view.rails();
     let busiest = rails.iter().map(load).fold(0.0, f64::max);
     let tables = [
-        table(
+        of_ranks(
+            view,
             [
                 ">RANK",
                 ">PID",
@@ -34,13 +39,15 @@ pub(super) fn lines(view: &View, run_dir: &Path) -> Vec<Line<'static>> {
                 ">SEND LAT",
                 ">RECV LAT",
             ],
-            ranks.iter().map(traffic_row),
+            |rank| Some(traffic_row(rank)),
         ),
         table(
-            [">RAIL", "NIC", ">SEND", ">RECV", ""],
-            rails.iter().map(|rail| rail_row(rail, busiest)),
+            &[">RAIL", "NIC", ">SEND", ">RECV", ""],
+            (rails.iter().map(|rail| rail_row(rail, busiest)))
+                .map(|(cells, alert)| (cells.into(), alert)),
         ),
-        table(
+        of_ranks(
+            view,
             [
                 ">RANK",
                 ">OPEN",
@@ -49,32 +56,61 @@ pub(super) fn lines(view: &View, run_dir: &Path) -> Vec<Line<'static>> {
                 "PEER",
                 "WAITS FOR",
             ],
-            (ranks.iter())
-                .filter_map(|rank| Some(request_row(rank, rank.oldest_request.as_ref()?))),
+            |rank| Some(request_row(rank, rank.oldest_request.as_ref()?)),
         ),
-        table(
+        of_ranks(
+            view,
             [">RANK", "COLLECTIVE", ">SIZE", "STATE", "COMMUNICATOR"],
-            (ranks.iter()).filter_map(|rank| Some(collective_row(rank, rank.collective.as_ref()?))),
+            |rank| Some(collective_row(rank, rank.collective.as_ref()?)),
         ),
-        table(
-            [">RANK", "FIRST ERROR"],
-            (ranks.iter()).filter_map(|rank| Some(([name(rank), rank.first_error.clone()?], true))),
-        ),
+        of_ranks(view, [">RANK", "FIRST ERROR"], |rank| {
+            Some(([name(rank), rank.first_error.clone()?], true))
+        }),
     ];
-    let mut lines = vec![
-        format!("fabtrace on {}", printable(&first.host))
-            .bold()
-            .into(),
-    ];
-    if ranks.iter().any(|rank| rank.state == "stalled") {
-        let hint = "The job hangs. `fabtrace diagnose` says whom the stalled ranks wait for.";
-        lines.push(Line::styled(hint, ALERT));
-    }
     for table in tables.into_iter().filter(|table| table.len() > 1) {
         lines.push(Line::default());
         lines.extend(table);
     }
     lines
+}
+
+/// It says what all ranks have in common.
+fn title(view: &View, first: &Rank) -> String {
+    let place = match view.distinct(|rank| &rank.host) {
+        1 => first.host.clone(),
+        hosts => count(hosts, "host"),
+    };
+    printable(&match (&first.job_id, view.distinct(|rank| &rank.job_id)) {
+        (Some(job), 1) => format!("fabtrace on {place}, job {job}"),
+        _ => format!("fabtrace on {place}"),
+    })
+}
+
+/// A table with a row for some ranks. Where they differ in job or host, that comes first.
+fn of_ranks<const N: usize>(
+    view: &View,
+    headings: [&str; N],
+    row: impl Fn(&Rank) -> Option<Row<N>>,
+) -> Vec<Line<'static>> {
+    let job = |rank: &Rank| rank.job_id.clone().unwrap_or("-".into());
+    let host = |rank: &Rank| rank.host.clone();
+    let mut leading = vec![("JOB", job as fn(&Rank) -> String), ("HOST", host)];
+    leading.retain(|&(_, cell)| view.distinct(cell) > 1);
+    let rows = view.ranks.iter().filter_map(|rank| {
+        let (cells, alert) = row(rank)?;
+        Some((
+            leading
+                .iter()
+                .map(|(_, cell)| cell(rank))
+                .chain(cells)
+                .collect(),
+            alert,
+        ))
+    });
+    table(
+        &Vec::from_iter(leading.iter().map(|&(it, _)| it).chain(headings)),
+        rows,
+    )
 }
 
 /// Its cells, and whether it shows trouble.
@@ -151,30 +187,30 @@ fn rate(bytes_per_second: f64) -> String {
 }
 
 /// Lines the rows up under their headings. A heading that begins with `>` is set to the right.
-fn table<const N: usize>(
-    headings: [&str; N],
-    rows: impl Iterator<Item = Row<N>>,
-) -> Vec<Line<'static>> {
-    let head = headings.map(|heading| heading.trim_start_matches('>').to_owned());
-    let mut styled = vec![(head, Style::new().reversed())];
+fn table(headings: &[&str], rows: impl Iterator<Item = (Vec<String>, bool)>) -> Vec<Line<'static>> {
+    let head = headings
+        .iter()
+        .map(|it| it.trim_start_matches('>').to_owned());
+    let mut styled = vec![(Vec::from_iter(head), Style::new().reversed())];
     styled.extend(rows.map(|(cells, alert)| {
         let style = if alert { ALERT } else { Style::new() };
-        (cells.map(|cell| printable(&cell)), style)
+        (cells.iter().map(|cell| printable(cell)).collect(), style)
     }));
     let width = |cell: &str| Span::raw(cell).width();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        let widths = styled.iter().map(|(cells, _)| width(&cells[column]));
-        widths.max().unwrap_or(0)
-    });
-    let line = |(cells, style): &([String; N], Style)| {
-        let padded: [String; N] = std::array::from_fn(|column| {
-            let (cell, pad) = (&cells[column], widths[column] - width(&cells[column]));
+    let widest = |column: usize| styled.iter().map(|(cells, _)| width(&cells[column])).max();
+    let widths = Vec::from_iter((0..headings.len()).filter_map(widest));
+    let line = |(cells, style): &(Vec<String>, Style)| {
+        let padded = cells.iter().enumerate().map(|(column, cell)| {
+            let pad = widths[column] - width(cell);
             match headings[column].starts_with('>') {
                 true => format!("{:pad$}{cell}", ""),
                 false => format!("{cell}{:pad$}", ""),
             }
         });
-        Line::styled(padded.join("  ").trim_end().to_owned(), *style)
+        Line::styled(
+            Vec::from_iter(padded).join("  ").trim_end().to_owned(),
+            *style,
+        )
     };
     styled.iter().map(line).collect()
 }

@@ -1,6 +1,6 @@
 //! What `top` shows, worked out from two readings of the recorders. It is also the JSON.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fabtrace_records::{Counters, Liveness, Recording};
 use fabtrace_sink::event::{CommOpen, Direction};
@@ -15,10 +15,13 @@ const FROZEN_SECONDS: f64 = 5.0;
 #[derive(Debug, Serialize)]
 pub(super) struct View {
     pub(super) ranks: Vec<Rank>,
+    /// A sentence on each agent that gave nothing.
+    pub(super) notes: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
 pub(super) struct Rank {
+    pub(super) job_id: Option<String>,
     pub(super) host: String,
     pub(super) pid: u32,
     pub(super) rank: Option<u32>,
@@ -84,7 +87,7 @@ pub(super) struct Collective {
 }
 
 impl View {
-    pub(super) fn between(before: &[Recording], now: &[Recording]) -> Self {
+    pub(super) fn between(before: &[Recording], now: &[Recording], notes: Vec<String>) -> Self {
         let recent = |now: &&Recording| {
             matches!(now.moment.liveness, Liveness::Running | Liveness::Stopped)
                 || seconds(now.moment.silence_ns()) < ENDED_SHOWN_SECONDS
@@ -107,14 +110,19 @@ impl View {
             }
         }
         let names = roster.names();
+        let before = BTreeMap::from_iter(before.iter().map(|it| (life(it), it)));
         let rank = |now| {
-            let before = before.iter().find(|before| life(before) == life(now));
-            let before = before.unwrap_or(now);
+            let before = before.get(&life(now)).copied().unwrap_or(now);
             Rank::new(&Interval { before, now }, &names)
         };
         let mut ranks = Vec::from_iter(now.iter().filter(recent).map(rank));
-        ranks.sort_by_key(|rank| (rank.rank, rank.pid));
-        Self { ranks }
+        ranks.sort_by_cached_key(|rank| (rank.job_id.clone(), rank.rank, rank.pid));
+        Self { ranks, notes }
+    }
+
+    /// How many values its ranks have of something.
+    pub(super) fn distinct<'a, T: Ord>(&'a self, of: impl Fn(&'a Rank) -> T) -> usize {
+        BTreeSet::from_iter(self.ranks.iter().map(of)).len()
     }
 
     /// Each rail with the traffic of all its ranks.
@@ -145,6 +153,7 @@ impl Rank {
             liveness => liveness.name(),
         };
         Self {
+            job_id: fabtrace_diagnose::job_id(now.process.job.as_str()).map(str::to_owned),
             host: now.process.host.to_string(),
             pid: now.process.pid,
             rank: now.process.rank.try_into().ok(),

@@ -12,6 +12,8 @@ use crate::{Finding, Kind, Seconds, stats, words};
 
 const SNAPSHOT_ADVICE: &str = "Run `fabtrace snapshot` on every host of the job (for example with \
     `srun`), and diagnose again. The records outlive the processes.";
+const UNHEARD_ADVICE: &str = "Check whether that host is up, and then its link and switch port. If \
+    only its agent is down, start it and diagnose again.";
 pub(super) const STACKS_ADVICE: &str = "Compare the ranks' stacks, which `fabtrace run` and `fabtrace snapshot` \
     take, and look for one whose GPU is idle or has an error (`nvidia-smi`).";
 
@@ -82,18 +84,31 @@ impl<'a> Hang<'a> {
         let unknown: Vec<Who> = unknown.filter(|&who| !self.fell_silent(who)).collect();
         let name = job.group_name(&unknown);
         let culprit = job.blame(&unknown);
-        let is_sole_lead = !ends.tangled && unknown.len() * 2 < job.processes.len();
+        let unheard = unknown.iter().map(|&who| job[who].unheard.as_ref());
+        let unheard = unheard
+            .collect::<Option<Vec<_>>>()
+            .and_then(|mut all| all.pop());
+        let is_sole_lead =
+            !ends.tangled && (unknown.len() * 2 < job.processes.len() || unheard.is_some());
         let has_strayed = |who: Who| History::of(&job[who]).departure().is_some();
         if is_sole_lead
             && (unknown.len() == 1 || culprit.host.is_some())
             && !job.recorded().any(|(who, _)| has_strayed(who))
         {
-            let summary = format!("The waits lead to {name}, with no usable record of that time.");
-            return Finding::new(Kind::NoRecord, summary, SNAPSHOT_ADVICE)
-                .blaming(culprit)
-                .because(
-                    "All other ranks are on record, and none of them is seen to hold the job up.",
-                );
+            let finding = match unheard {
+                Some(why) => {
+                    let summary = format!("The waits lead to {name}, whose host does not answer.");
+                    Finding::new(Kind::NoRecord, summary, UNHEARD_ADVICE).because(why)
+                }
+                None => {
+                    let summary =
+                        format!("The waits lead to {name}, with no usable record of that time.");
+                    Finding::new(Kind::NoRecord, summary, SNAPSHOT_ADVICE)
+                }
+            };
+            return finding.blaming(culprit).because(
+                "All other ranks are on record, and none of them is seen to hold the job up.",
+            );
         }
         let summary = match unknown.is_empty() {
             true => "The job hangs, but the waits lead to ranks that are not on record.".to_owned(),

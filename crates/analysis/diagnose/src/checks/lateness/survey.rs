@@ -123,6 +123,8 @@ pub(super) fn all(job: &Job) -> Result<Vec<Survey>, &'static str> {
         return Err(UNSEEN);
     }
     let first_work = stats::median(paced.iter().map(|paced| paced.process.first_work));
+    let recent = job.recent.unwrap_or(Seconds::MAX);
+    let first_work = first_work.filter(|first| job.end() - first <= recent);
     let whole = survey(&paced, |_| Some((first_work?, Pace::default())));
     let model = paced[0].process;
     let parts = model.paces.iter().filter_map(|&(from, _)| {
@@ -131,7 +133,9 @@ pub(super) fn all(job: &Job) -> Result<Vec<Survey>, &'static str> {
             let nearest = stats::least(&process.paces, |(time, _)| (time - from).abs())?;
             ((nearest.0 - from).abs() < length / 4.0).then_some(*nearest)
         };
-        (length >= MIN_PART).then(|| survey(&paced, nearest))?
+        (MIN_PART..=recent)
+            .contains(&length)
+            .then(|| survey(&paced, nearest))?
     });
     let surveys: Vec<Survey> = whole.into_iter().chain(parts).collect();
     match surveys.is_empty() {

@@ -60,6 +60,10 @@ pub(super) fn all(job: &Job) -> BTreeMap<Path, Transits> {
         let routes = job.numbered_comms().flat_map(|comm| job.routes(comm));
         routes.for_each(|route| add_route(&mut paths, route));
     }
+    if let Some(since) = job.recent.map(|recent| job.end() - recent) {
+        let classes = paths.values_mut().flat_map(|it| it.classes.values_mut());
+        classes.for_each(|transfers| transfers.retain(|it| it.left >= since));
+    }
     let quickest = paths.values().filter_map(|transits| transits.quickest);
     let doubt = -CLOCK_DOUBT * stats::min(quickest).unwrap_or_default().min(0.0);
     for (path, transits) in &mut paths {

@@ -1,0 +1,82 @@
+//! Puts the ranks that are not on record on the hosts whose agents did not answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rustc_hash::FxHashMap;
+
+use super::Job;
+use crate::summary::Process;
+use crate::{Silence, stats};
+
+impl Job {
+    pub(crate) fn place_missing(&mut self, silences: &[Silence]) {
+        let (id, user) = (self.id().unwrap_or_default().to_owned(), self[0].place.user);
+        let heard = silences.iter().flat_map(|silence| {
+            let pulses = silence.ranks.iter().flatten();
+            pulses.map(move |pulse| (silence, pulse))
+        });
+        let ours = heard.filter(|(_, it)| (&it.job_id, Some(it.user)) == (&id, user));
+        let by_id = FxHashMap::from_iter(ours.clone().map(|it| (it.1.process, it)));
+        let running = ours.filter(|(_, pulse)| !pulse.has_ended());
+        let by_rank = FxHashMap::from_iter(running.filter_map(|it| Some((it.1.rank?, it))));
+        let by_name = FxHashMap::from_iter(silences.iter().map(|it| (short(&it.node), it)));
+
+        for process in self.processes.iter_mut().filter(|it| !it.is_recorded()) {
+            let known = match process.id {
+                0 => process.rank.and_then(|rank| by_rank.get(&rank)),
+                id => by_id.get(&id),
+            };
+            if let Some(&(silence, pulse)) = known {
+                (process.host, process.pid) = (Some(pulse.host.clone()), Some(pulse.pid));
+                process.place.pod.clone_from(&pulse.pod);
+                put(process, silence);
+            } else if let Some(silence) =
+                process.host.as_ref().and_then(|it| by_name.get(short(it)))
+            {
+                put(process, silence);
+            }
+        }
+        if let Some(silence) = stats::sole(silences).filter(|it| it.ranks.is_none()) {
+            self.place_rest(silence);
+        }
+    }
+
+    /// Every other host has said which ranks it has, so the rest are on this one, if they fit on one.
+    fn place_rest(&mut self, silence: &Silence) {
+        let mut ranks_of_host = BTreeMap::<_, usize>::new();
+        for (_, process) in self.recorded() {
+            *ranks_of_host.entry(&process.host).or_default() += 1;
+        }
+        let missing = self.processes.iter().filter(|it| !it.is_recorded());
+        let fits = ranks_of_host
+            .values()
+            .any(|&most| missing.clone().count() <= most);
+        let mut named = BTreeSet::from_iter(missing.filter_map(|it| it.host.clone()));
+        let host = named.pop_first();
+        if !fits || !named.is_empty() || (host.is_some() && ranks_of_host.contains_key(&host)) {
+            return;
+        }
+        // An address may belong to a host of any name.
+        let is_address = silence.node.parse::<std::net::IpAddr>().is_ok();
+        let is_it = (host.as_ref()).is_none_or(|it| short(it) == short(&silence.node));
+        for process in self.processes.iter_mut().filter(|it| !it.is_recorded()) {
+            if is_it || is_address {
+                process.host = host.clone().or_else(|| Some(silence.node.clone()));
+                put(process, silence);
+            }
+        }
+    }
+}
+
+fn put(process: &mut Process, silence: &Silence) {
+    process.place.node = Some(silence.node.clone());
+    process.unheard = Some(silence.sentence());
+}
+
+/// A name without its domain.
+fn short(name: &str) -> &str {
+    match name.split_once('.') {
+        Some((first, _)) if first.parse::<u8>().is_err() => first,
+        _ => name,
+    }
+}

@@ -1,0 +1,231 @@
+//! One rank: while its file is open, and after that.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use fabtrace_clues::Clues;
+use fabtrace_diagnose::{Packed, Place, Pulse};
+use fabtrace_examine::Visit;
+use fabtrace_records::{CLUES_EXTENSION, Depth, Liveness, LoadError, Recording, Stranger, is_held};
+
+use crate::folder::{Folder, id_of};
+use crate::process::Process;
+use crate::search::Search;
+
+/// Of a larger record only the tables are read, since the agent would have to hold all of it.
+const MAX_WHOLE_BYTES: u64 = 64 << 20;
+const MAX_LIVE_BYTES: u64 = 1 << 30;
+const MAX_CLUES_BYTES: u64 = 1 << 20;
+/// A shorter stall gets no visit. A longer one gets another each time that it has grown fourfold.
+const FIRST_VISIT: f64 = 2.0;
+/// For how long after a rank's end `fabtrace run` may still note how it ended.
+const SETTLING: Duration = Duration::from_millis(1500);
+
+/// A rank whose file is open.
+#[derive(Debug)]
+pub(crate) struct Followed {
+    file: File,
+    name: OsString,
+    folder: Rc<Folder>,
+    process: Option<Process>,
+    pub(crate) user: u32,
+    /// As of the last look.
+    pub(crate) tables: Recording,
+    pub(crate) pulse: Pulse,
+    pub(crate) clues: Clues,
+    /// For how many seconds it must have stalled to be due a visit. `None` before the first.
+    visit_at: Option<f64>,
+    ended: Option<Instant>,
+}
+
+/// All that is kept of a rank that has ended. It needs no file.
+#[derive(Debug)]
+pub(crate) struct Ended {
+    pulse: Pulse,
+    since: Instant,
+    pub(crate) summary: Packed,
+    /// A dump.
+    tables: Vec<u8>,
+}
+
+impl Followed {
+    /// `None` if the file is whole, and only a copy of some earlier moment.
+    pub(crate) fn open(
+        folder: &Rc<Folder>,
+        name: &OsStr,
+        search: &mut Search,
+    ) -> Result<Option<Self>, LoadError> {
+        let file = folder.file(name)?;
+        let metadata = file.metadata()?;
+        let is_live = is_held(&file) == Some(true);
+        let mut rank = Self {
+            process: is_live
+                .then(|| search.writer_of(id_of(&metadata)))
+                .flatten(),
+            file,
+            name: name.to_owned(),
+            folder: Rc::clone(folder),
+            user: metadata.uid(),
+            tables: Recording::default(),
+            pulse: Pulse::default(),
+            clues: Clues::default(),
+            visit_at: None,
+            ended: None,
+        };
+        rank.take(rank.read(Depth::Tables)?)?;
+        rank.clues.process = rank.pulse.process;
+        Ok((is_live || rank.pulse.has_ended()).then_some(rank))
+    }
+
+    /// Reads its tables again. Returns whether it is still worth following.
+    pub(crate) fn refresh(&mut self) -> bool {
+        let is_unlinked = self.file.metadata().is_ok_and(|file| file.nlink() == 0);
+        let is_same = |tables: &Recording| tables.process.process == self.pulse.process;
+        let tables = match self.read(Depth::Tables).ok().filter(is_same) {
+            Some(tables) => tables,
+            // Its process puts a sound file in the place of a damaged one.
+            None if is_held(&self.file) == Some(true) => return false,
+            None => return self.pulse.has_ended(),
+        };
+        // So does one whose file was removed, unless its recorder was switched off.
+        let has_let_go = is_unlinked
+            && tables.moment.liveness == Liveness::Dead
+            && self.process.as_ref().is_none_or(Process::is_running);
+        !has_let_go && self.take(tables).is_ok()
+    }
+
+    fn take(&mut self, tables: Recording) -> Result<(), LoadError> {
+        self.pulse = contain(|| Ok(Pulse::new(&tables, self.user, self.pod())))?;
+        self.tables = tables;
+        self.ended = self
+            .pulse
+            .has_ended()
+            .then(|| self.ended.unwrap_or_else(Instant::now));
+        Ok(())
+    }
+
+    fn pod(&self) -> Option<String> {
+        self.process.as_ref()?.pod.clone()
+    }
+
+    fn read(&self, depth: Depth) -> Result<Recording, LoadError> {
+        let is_large = self.file.metadata()?.len() > MAX_WHOLE_BYTES;
+        let stranger = Stranger {
+            pid: self.process.as_ref().map(|it| it.pid),
+            max_bytes: if is_large && self.process.is_some() {
+                MAX_LIVE_BYTES
+            } else {
+                MAX_WHOLE_BYTES
+            },
+        };
+        let depth = if is_large { Depth::Tables } else { depth };
+        let read = || contain(|| Recording::load_open(&self.file, depth, stranger));
+        match &self.process {
+            Some(process) => process.among_its_areas(read),
+            None => read(),
+        }
+    }
+
+    /// Its summary as of now.
+    pub(crate) fn summary(&self, node: &str) -> Option<Packed> {
+        let place = Place {
+            node: Some(node.to_owned()),
+            pod: self.pod(),
+            user: Some(self.user),
+        };
+        let mut clues = self.clues.clone();
+        clues.merge(self.clues_beside().unwrap_or_default());
+        // If it has ended and its area has gone, the last look is all that there is.
+        let whole = self.read(Depth::Everything).ok();
+        let recording = whole.as_ref().or(self.ended.map(|_| &self.tables))?;
+        contain(|| Ok(Packed::summary(recording, place, clues))).ok()
+    }
+
+    /// Those that `fabtrace run` has taken.
+    fn clues_beside(&self) -> Option<Clues> {
+        let name = Path::new(&self.name).with_extension(CLUES_EXTENSION);
+        let file = self.folder.file(name.as_os_str()).ok()?;
+        let is_its_own = file.metadata().ok()?.uid() == self.user;
+        let clues = is_its_own
+            .then(|| Clues::read(file.take(MAX_CLUES_BYTES)))?
+            .ok()?;
+        (clues.process == self.pulse.process).then_some(clues)
+    }
+
+    /// The visit that it is due, which is then taken as made.
+    pub(crate) fn due_visit(&mut self) -> Option<Visit> {
+        let process = self
+            .process
+            .as_ref()
+            .filter(|it| self.ended.is_none() && it.is_running())?;
+        let gpus = self
+            .tables
+            .communicators
+            .iter()
+            .map(|it| it.open.gpu.to_string());
+        let visit = |is_stalled| Visit {
+            process: self.pulse.process,
+            user: self.user,
+            pid: process.pid,
+            gpus: gpus.filter(|uuid| !uuid.is_empty()).collect(),
+            is_stalled,
+        };
+        let still = self.pulse.still;
+        let (visit, next) = match self.visit_at {
+            None if self.tables.communicators.is_empty() && still < FIRST_VISIT => return None,
+            None => (Some(visit(false)), FIRST_VISIT),
+            // A new stall has begun, if the last is no longer as old as it was.
+            Some(at) if still < at / 4.0 => (None, FIRST_VISIT),
+            Some(at) if still >= at && fabtrace_diagnose::stall(&self.tables).is_some() => {
+                (Some(visit(true)), 4.0 * still)
+            }
+            Some(at) => (None, at),
+        };
+        self.visit_at = Some(next);
+        visit
+    }
+
+    /// Whether its file will not change again.
+    pub(crate) fn has_settled(&self) -> bool {
+        let is_long_dead = self.process.is_none() && self.pulse.silent >= SETTLING.as_secs_f64();
+        (self.ended).is_some_and(|since| is_long_dead || since.elapsed() >= SETTLING)
+    }
+
+    pub(crate) fn end(self, node: &str) -> Option<Ended> {
+        Some(Ended {
+            summary: self.summary(node)?,
+            since: Instant::now(),
+            pulse: self.pulse,
+            tables: self.tables.to_dump(),
+        })
+    }
+}
+
+impl Ended {
+    pub(crate) fn pulse(&self) -> Pulse {
+        self.pulse.after(self.since.elapsed().as_secs_f64())
+    }
+
+    /// The dump of its tables, as if it were taken now.
+    pub(crate) fn tables(&self) -> Option<Vec<u8>> {
+        let mut tables = Recording::from_dump(&self.tables, MAX_WHOLE_BYTES).ok()?;
+        let taken = &mut tables.moment.taken_wall_ns;
+        *taken = taken.saturating_add(self.since.elapsed().as_nanos() as u64);
+        Some(tables.to_dump())
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.summary.size() + self.tables.len()
+    }
+}
+
+/// A file that makes its reader panic costs only itself.
+fn contain<T>(read: impl FnOnce() -> Result<T, LoadError>) -> Result<T, LoadError> {
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or(Err(LoadError::Damaged))
+}
