@@ -64,6 +64,11 @@ impl Hosts {
         entering(&self.hosts[host])
     }
 
+    /// The words that start a command where the switches are.
+    pub fn entering_switches(&self) -> [String; 5] {
+        entering(&self.switches)
+    }
+
     /// Drops each packet that arrives on these rails, so that no sender is told.
     pub fn cut(&self, rails: &[usize]) {
         let drop = |rail| format!("iifname net{rail} drop;");

@@ -172,7 +172,9 @@ impl Collection {
                 Err(_) => collection.impossible += 1,
             }
         }
-        Ok(collection)
+        rest.is_empty()
+            .then_some(collection)
+            .ok_or(Refusal::Damaged)
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self, Refusal> {
