@@ -22,6 +22,7 @@ CARGO := env cargo
 
 .NOTPARALLEL:
 .PHONY: build demo test lint install wheel test-wheel test-verbs test-valgrind soak help
+.PHONY: test-slurm test-kubernetes
 
 build: ## Build the library and the command into target/dist
 	@$(SETUP) build
@@ -73,9 +74,17 @@ test-valgrind: ## Run the conformance tests under valgrind
 	@$(SETUP) test
 	scripts/test-valgrind
 
+test-slurm: build ## As root, run a job, agents and a watch under a real Slurm
+	@$(SETUP) test-slurm
+	python3 tests/clusters/slurm.py $(DIST)
+
+test-kubernetes: build ## As root, check the manifests against a real API server
+	@$(SETUP) test-kubernetes
+	python3 tests/clusters/kubernetes.py $(DIST) target/tools/kubernetes/bin
+
 soak: ## Run the soak test for SOAK_SECONDS (default 600)
 	@$(SETUP) test
 	SOAK_SECONDS=$(SOAK_SECONDS) $(CARGO) test --locked --test soak -- --nocapture
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-16s %s\n", $$1, $$2 }' Makefile
