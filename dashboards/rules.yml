@@ -38,13 +38,24 @@ groups:
           severity: warning
         annotations: *finding
 
+      # Whether a watch is at work, and most of the agents that there are answer it.
+      - record: watch:fabtrace_is_sighted:bool
+        expr: |
+          max(
+            (sum without (state) (fabtrace_watch_agents{state="answering"})
+              >= bool sum without (state) (fabtrace_watch_agents{state=~"lost|unusable"}))
+            * (time() - fabtrace_watch_timestamp_seconds < bool 120)
+          )
+
       - alert: FabtraceWatchBlind
-        expr: fabtrace_watch_agents{state="answering"} == 0
+        expr: |
+          max(max_over_time(fabtrace_watch_timestamp_seconds[6h]))
+            unless watch:fabtrace_is_sighted:bool == 1
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: No agent answers `fabtrace watch`
+          summary: "`fabtrace watch` has stopped, or most agents do not answer it"
           description: Its log says why.
 
   # What single processes show. Their alerts name those who suffer, so they rest while there is a watch.
@@ -75,15 +86,12 @@ groups:
             / ignoring (direction, path)
           (rate(fabtrace_rail_busy_seconds_total[2m]) > 0)
 
-      # A killed process leaves its textfile behind.
-      - record: process:fabtrace_is_stale:bool
-        expr: time() - fabtrace_update_timestamp_seconds > bool 90
-
       - alert: FabtraceStall
+        # A killed process leaves its textfile behind.
         expr: |
           max without (direction) (fabtrace_oldest_request_age_seconds) > 60
-            unless on (host, pid) process:fabtrace_is_stale:bool == 1
-            unless on () fabtrace_watch_agents{state="answering"} > 0
+            unless on (host, pid) time() - fabtrace_update_timestamp_seconds > 90
+            unless on () watch:fabtrace_is_sighted:bool == 1
         for: 1m
         labels:
           severity: warning
@@ -95,7 +103,7 @@ groups:
         # A failed process soon exits, so its last scrape must keep the alert up.
         expr: |
           increase(fabtrace_errors_total{fault!="aborted"}[10m]) > 0
-            unless on () fabtrace_watch_agents{state="answering"} > 0
+            unless on () watch:fabtrace_is_sighted:bool == 1
         labels:
           severity: critical
         annotations:
@@ -110,7 +118,7 @@ groups:
           max without (rail) (rail:fabtrace_write_bytes_per_second:mean2m)
             < 0.5
           and rate(fabtrace_rail_busy_seconds_total[2m]) > 0.01
-          unless on () fabtrace_watch_agents{state="answering"} > 0
+          unless on () watch:fabtrace_is_sighted:bool == 1
         for: 5m
         labels:
           severity: warning

@@ -42,8 +42,9 @@ spec:
             seccompProfile: {type: RuntimeDefault}
             capabilities:
               drop: [ALL]
-              # To look into other pods' processes, and to read their users' files.
-              add: [SYS_PTRACE, DAC_READ_SEARCH]
+              # To look into other pods' processes, to read their records, and to open their
+              # libraries with no more than their own users' rights.
+              add: [SYS_PTRACE, DAC_READ_SEARCH, SETUID, SETGID]
           volumeMounts:
             - {name: token, mountPath: /secret, readOnly: true}
       volumes:

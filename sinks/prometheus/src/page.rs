@@ -43,7 +43,12 @@ impl Page {
     pub(crate) fn render(&mut self, common: &Labels) -> String {
         let (totals, rails) = (self.totals(), self.registry.used_rails());
         let mut exposition = Exposition::new();
-        for &metric in Metric::ALL {
+        // A scrape has its own time, and a target that is down has no series.
+        let is_textfile = !common.is_empty();
+        for &metric in Metric::ALL
+            .iter()
+            .filter(|&&it| is_textfile || it != Metric::UpdateTime)
+        {
             let family = metric.family();
             exposition.describe(family);
             let rows = totals.0[metric.cells()].chunks(family.width()).enumerate();

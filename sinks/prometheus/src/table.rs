@@ -148,7 +148,7 @@ metrics! {
     /// The same with the bus factor, so that it can be compared with a link's speed.
     BusBandwidth "collective_bus_bandwidth_bytes_per_second" [FUNCTION, SIZE] Gauge;
 
-    /// When these metrics were read, since 1970. It stops in the textfile of a killed process.
+    /// When the textfile was written, since 1970. A scrape lacks it.
     UpdateTime "update_timestamp_seconds" [] Gauge;
     /// Always 1. The label gives the release.
     BuildInfo "build_info" [Open("version")] Gauge;

@@ -119,6 +119,8 @@ tests:
       - {series: 'fabtrace_oldest_request_age_seconds{host="a", pid="1", direction="recv"}', values: 0+30x10}
       - {series: 'fabtrace_errors_total{host="a", pid="1", fault="peer_died"}', values: 0 0 0 1+0x7}
       - {series: 'fabtrace_watch_agents{instance="1", state="answering"}', values: 2+0x10}
+      - {series: 'fabtrace_watch_agents{instance="1", state="lost"}', values: 1+0x10}
+      - {series: 'fabtrace_watch_timestamp_seconds{instance="1"}', values: 0+30x10}
       - {series: 'fabtrace_finding{instance="1", job_id="7", kind="froze", host="b", rank="9", node="n", pod="p"}', values: 1+0x10}
       - {series: 'fabtrace_finding{instance="2", job_id="7", kind="froze", host="b", rank="9", node="n", pod="p"}', values: 1+0x10}
     promql_expr_test:
@@ -132,9 +134,32 @@ tests:
               summary: froze in job 7, rank 9, pod p, on n
               description: The log of `fabtrace watch` names the folder with its evidence and its page.
 
-  - name: a watch that hears no agent says so
+  - name: a watch that hears few agents says so
     interval: 30s
     input_series:
-      - {series: 'fabtrace_watch_agents{state="answering"}', values: 2 0+0x20}
+      - {series: 'fabtrace_watch_agents{state="answering"}', values: 2+0x30}
+      - {series: 'fabtrace_watch_agents{state="lost"}', values: 0+0x4 9+0x26}
+      - {series: fabtrace_watch_timestamp_seconds, values: 0+30x30}
     promql_expr_test:
-      - {expr: 'count(ALERTS{alertname="FabtraceWatchBlind", alertstate="firing"})', eval_time: 7m, exp_samples: [{value: 1}]}
+      - {expr: ALERTS, eval_time: 1m}
+      - {expr: 'count(ALERTS{alertname="FabtraceWatchBlind", alertstate="firing"})', eval_time: 12m, exp_samples: [{value: 1}]}
+
+  - name: a watch that is stuck says so
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_watch_agents{state="answering"}', values: 2+0x30}
+      - {series: 'fabtrace_watch_agents{state="lost"}', values: 0+0x30}
+      - {series: fabtrace_watch_timestamp_seconds, values: 0+30x4 120+0x26}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 1m}
+      - {expr: 'count(ALERTS{alertname="FabtraceWatchBlind", alertstate="firing"})', eval_time: 12m, exp_samples: [{value: 1}]}
+
+  - name: a watch that has gone says so
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_watch_agents{state="answering"}', values: 2+0x30}
+      - {series: 'fabtrace_watch_agents{state="lost"}', values: 0+0x30}
+      - {series: fabtrace_watch_timestamp_seconds, values: 0+30x4 stale}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 1m}
+      - {expr: 'count(ALERTS{alertname="FabtraceWatchBlind", alertstate="firing"})', eval_time: 12m, exp_samples: [{value: 1}]}

@@ -53,6 +53,9 @@ pub struct Silence {
     pub why: String,
     /// Its ranks when it last answered, if it ever did.
     pub ranks: Option<Vec<Pulse>>,
+    /// When that was, in seconds since 1970.
+    #[serde(default)]
+    pub heard: f64,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -109,6 +109,11 @@ fn a_silent_agent_is_blamed_only_for_ranks_that_can_be_its_own() {
         Packed::silence(Silence {
             node,
             why,
+            heard: if had.is_some_and(|it| it.len() > 1) {
+                1.0
+            } else {
+                4e9
+            },
             ranks: had.map(|it| it.iter().map(pulse).collect()),
         })
     };
@@ -139,6 +144,8 @@ fn a_silent_agent_is_blamed_only_for_ranks_that_can_be_its_own() {
         None
     );
     assert_eq!(blamed(&[0, 1, 3], &[silence("spare", Some(&[]))]), None);
+    // These were the ranks of an earlier job.
+    assert_eq!(blamed(&[0, 1, 3], &[silence("spare", Some(&[2, 3]))]), None);
     assert_eq!(blamed(&[0, 1], &[never_heard]), None);
 }
 
@@ -158,6 +165,24 @@ fn one_users_records_have_no_say_in_the_job_of_another() {
     reports.retain(|report| report.processes.len() == 4);
     let alone = diagnose(ranks.iter().map(|it| pack(it, 1000)));
     assert_eq!(reports[0].findings, alone.findings);
+}
+
+#[test]
+fn jobs_with_no_id_that_run_at_once_stay_apart() {
+    let mut ranks = spread_hang();
+    let mut others = recordings(&path("samples/one-host-pipeline-healthy"));
+    let first = ranks[0].moment;
+    for (delay, other) in (1..).zip(&mut others) {
+        // The highest rank starts first, and only its number is free in the job that hangs.
+        other.process.rank += 1;
+        other.process.job = ranks[0].process.job;
+        let lived = other.moment.heartbeat_ns - other.moment.started_ns;
+        other.moment.heartbeat_wall_ns = first.heartbeat_wall_ns + lived - delay * 100_000_000;
+    }
+    ranks.extend(others);
+    let collection = Collection::parse(&Packed::join(ranks.iter().map(|it| pack(it, 0))));
+    let reports = collection.unwrap().diagnose_all(Duration::MAX);
+    assert!(reports.iter().map(|it| it.processes.len()).eq([4, 4]));
 }
 
 fn file_of(parts: &[Vec<u8>]) -> Vec<u8> {

@@ -49,6 +49,9 @@ pub enum LoadError {
     /// It exceeds the reader's limits.
     #[error("it holds more than the reader's limits of 1 GiB and 2 million table entries")]
     TooLarge,
+    /// It exceeds [`Stranger::max_bytes`].
+    #[error("it holds more than {0} MiB, which is this reader's limit")]
+    OverBudget(u64),
 }
 
 /// How much of a file to read.
@@ -177,11 +180,15 @@ fn read(mut file: &File, depth: Depth, stranger: Option<Stranger>) -> Result<Rec
     }
     file.rewind()?;
     let max_bytes = stranger.map_or(MAX_FILE_BYTES, |it| it.max_bytes);
-    match read_format(&mut file)? {
+    let read = match read_format(&mut file)? {
         _ if metadata.len() > max_bytes => Err(LoadError::TooLarge),
         DUMP_MAGIC => dump::read(BufReader::new(file), depth, max_bytes),
         _ => source::load(file, depth, stranger),
-    }
+    };
+    read.map_err(|error| match error {
+        LoadError::TooLarge if stranger.is_some() => LoadError::OverBudget(max_bytes >> 20),
+        error => error,
+    })
 }
 
 /// Takes the magic and the version. Returns the magic, if this release reads that version.

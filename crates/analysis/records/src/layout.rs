@@ -12,6 +12,8 @@ pub(crate) const LIVE_MAGIC: [u8; 8] = *b"FABTLIVE";
 pub(crate) const VERSION: u64 = 2;
 /// The first version with checksums, heartbeats in a table, and the state of operations.
 pub(crate) const CHECKED: u64 = 2;
+/// What a process that gives its file up writes over its start time there.
+pub(crate) const LET_GO: u64 = u64::MAX;
 
 /// The words of the header, after the magic and the version.
 pub(crate) mod header {

@@ -103,7 +103,9 @@ pub fn sweep_notes(dir: &RunDir) {
         .filter_map(|path| Some((Recording::load_tables(&path).ok()?, path)))
         .partition(|(file, _)| file.moment.liveness == Liveness::Exited && !file.is_troubled());
     for (note, path) in notes {
-        if !others.iter().any(|(other, _)| worked_with(&note, other)) {
+        // A rank that is exiting right now still looks after its live file.
+        let is_held = || file::open(&path).is_ok_and(|it| liveness::is_held(&it) == Some(true));
+        if !others.iter().any(|(other, _)| worked_with(&note, other)) && !is_held() {
             let _ = fs::remove_file(path);
         }
     }

@@ -49,8 +49,15 @@ pub(crate) fn load(
         }
         None => read_copy(file, depth, held == Some(true), max_bytes)?,
     };
-    // A process also lets go of a file that it has removed or replaced.
-    if stranger.is_none() && held == Some(false) && is_in_place && file.metadata()?.nlink() == 0 {
+    // A process also lets go of a file that it has removed or replaced. One who keeps the file open
+    // reads on if someone else removes it, or to see the exit.
+    let is_given_up = match stranger {
+        Some(_) => {
+            header[header::BIRTH] == layout::LET_GO && recording.moment.liveness != Liveness::Exited
+        }
+        None => file.metadata()?.nlink() == 0,
+    };
+    if held == Some(false) && is_in_place && is_given_up {
         return Err(io::Error::from(io::ErrorKind::NotFound).into());
     }
 

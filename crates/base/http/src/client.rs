@@ -13,7 +13,7 @@ use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::{Authority, Token};
@@ -37,7 +37,7 @@ pub enum Failure {
     /// Nothing listens, or no way leads there.
     #[error("cannot connect to {0}: {1}")]
     Unreachable(SocketAddr, io::Error),
-    /// The exchange was not over in time.
+    /// The connection was made, and the exchange was not over in time.
     #[error("{0} did not answer within {1:?}")]
     Late(SocketAddr, Duration),
     /// The handshake failed.
@@ -75,10 +75,12 @@ impl Client {
         let request = request
             .body(Empty::new())
             .expect("a path and an encoded query make a URI");
+        let deadline = Instant::now() + limit;
+        let stream = timeout_at(deadline, TcpStream::connect(address)).await;
+        let stream = stream.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+        let stream = stream.map_err(|error| Failure::Unreachable(address, error))?;
+        let _ = stream.set_nodelay(true);
         let fetch = async {
-            let stream = TcpStream::connect(address).await;
-            let stream = stream.map_err(|error| Failure::Unreachable(address, error))?;
-            let _ = stream.set_nodelay(true);
             let Some(authority) = &self.authority else {
                 return exchange(stream, request).await;
             };
@@ -88,7 +90,7 @@ impl Client {
                 .connect(name.map_err(Failure::Tls)?, stream);
             exchange(stream.await.map_err(Failure::Tls)?, request).await
         };
-        (timeout(limit, fetch).await).unwrap_or(Err(Failure::Late(address, limit)))
+        (timeout_at(deadline, fetch).await).unwrap_or(Err(Failure::Late(address, limit)))
     }
 }
 

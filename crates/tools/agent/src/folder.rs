@@ -25,6 +25,7 @@ pub(crate) fn id_of(metadata: &Metadata) -> FileId {
 pub(crate) struct Folder {
     handle: File,
     pub(crate) id: FileId,
+    pub(crate) owner: u32,
 }
 
 impl Folder {
@@ -43,8 +44,9 @@ impl Folder {
             };
         }
         let handle = File::from(handle);
-        let id = id_of(&handle.metadata()?);
-        Ok(Self { handle, id })
+        let metadata = handle.metadata()?;
+        let (id, owner) = (id_of(&metadata), metadata.uid());
+        Ok(Self { handle, id, owner })
     }
 
     /// The name and inode of each entry that is named like a recorder file.

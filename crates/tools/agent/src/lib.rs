@@ -16,14 +16,13 @@ mod rank;
 mod ranks;
 mod search;
 
-use std::convert::Infallible;
-use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
-use fabtrace_guest::{lock, spawn};
+use fabtrace_examine::Contained;
+use fabtrace_guest::lock;
 use fabtrace_http::{Reply, Request, Server, StatusCode};
 use tokio::sync::oneshot;
 
@@ -37,48 +36,55 @@ const PERIOD: Duration = Duration::from_millis(2500);
 const FRESH: Duration = Duration::from_millis(250);
 /// The most requests that wait for their turn.
 const QUEUE: usize = 32;
-/// An agent that was asked this lately is taken to be watched,
+/// An agent that was asked this lately is taken to be watched.
 const WATCHED_WITHIN: Duration = Duration::from_secs(10);
-/// and `fabtrace watch` has its verdict within this time of a job's end.
-const LAST_CALL: Duration = Duration::from_secs(12);
+/// How soon a daemon notices that one of its threads has ended.
+const NOTICE: Duration = Duration::from_secs(2);
 
-/// A running agent.
+/// A running agent. A crash of its threads costs the process nothing else.
 #[derive(Debug)]
 pub struct Agent {
-    server: JoinHandle<io::Result<Infallible>>,
-    asked: Arc<Mutex<Option<Instant>>>,
+    threads: [Contained<io::Error>; 2],
+    answered: Arc<Mutex<Option<Instant>>>,
 }
 
 type Order = (Question, oneshot::Sender<Reply>);
 
 impl Agent {
     /// Serves the ranks in `scope`, as those of the machine `node`.
-    pub fn start(server: Server, node: String, scope: Scope) -> io::Result<Self> {
+    pub fn start(server: Server, node: String, scope: Scope) -> Self {
         let (queue, inbox) = mpsc::sync_channel(QUEUE);
-        spawn("fabtrace-agent", move || {
-            keep(Ranks::new(node, scope), &inbox)
-        })?;
-        let asked = Arc::new(Mutex::new(None));
-        let note = Arc::clone(&asked);
-        let handler = move |request| {
-            *lock(&note) = Some(Instant::now());
-            answer(queue.clone(), request)
-        };
-        let server = spawn("fabtrace-serve", move || server.run(handler))?;
-        Ok(Self { server, asked })
+        let answered = Arc::new(Mutex::new(None));
+        let note = Arc::clone(&answered);
+        let threads = [
+            Contained::start("fabtrace-agent", move |_| {
+                keep(Ranks::new(node, scope), &inbox, &note)
+            }),
+            Contained::start("fabtrace-serve", move |fail| {
+                let Err(error) = server.run(move |request| answer(queue.clone(), request));
+                fail(error);
+            }),
+        ];
+        Self { threads, answered }
     }
 
-    /// Returns only if the server fails.
+    /// Returns only if it fails.
     pub fn wait(self) -> io::Error {
-        let Err(error) =
-            (self.server.join()).unwrap_or_else(|_| Err(io::Error::other("it panicked")));
-        error
+        while !self.threads.iter().any(Contained::has_ended) {
+            thread::sleep(NOTICE);
+        }
+        let mut errors = self
+            .threads
+            .iter()
+            .filter_map(|it| it.next_before(Instant::now()));
+        errors
+            .next()
+            .unwrap_or_else(|| io::Error::other("a thread of the agent has crashed"))
     }
 
-    /// For how long it should stay after its job has failed, if anyone is watching.
-    pub fn last_call(&self) -> Option<Duration> {
-        let asked = (*lock(&self.asked))?;
-        (asked.elapsed() < WATCHED_WITHIN).then_some(LAST_CALL)
+    /// As of when it last answered, if that was so lately that someone seems to be watching.
+    pub fn last_answer(&self) -> Option<Instant> {
+        lock(&self.answered).filter(|at| at.elapsed() < WATCHED_WITHIN)
     }
 }
 
@@ -94,7 +100,7 @@ async fn answer(queue: SyncSender<Order>, request: Request) -> Reply {
     (reply.await).unwrap_or_else(|_| Reply::refusal(StatusCode::SERVICE_UNAVAILABLE, why))
 }
 
-fn keep(mut ranks: Ranks, inbox: &Receiver<Order>) {
+fn keep(mut ranks: Ranks, inbox: &Receiver<Order>, answered: &Mutex<Option<Instant>>) {
     ranks.look();
     let mut looked = Instant::now();
     loop {
@@ -105,7 +111,10 @@ fn keep(mut ranks: Ranks, inbox: &Receiver<Order>) {
         }
         match order {
             Ok((_, client)) if client.is_closed() => {}
-            Ok((question, client)) => _ = client.send(ranks.answer(&question)),
+            Ok((question, client)) => {
+                let _ = client.send(ranks.answer(&question));
+                *lock(answered) = Some(looked);
+            }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }

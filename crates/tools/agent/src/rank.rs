@@ -1,5 +1,6 @@
 //! One rank: while its file is open, and after that.
 
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
@@ -18,9 +19,10 @@ use crate::folder::{Folder, id_of};
 use crate::process::Process;
 use crate::search::Search;
 
-/// Of a larger record only the tables are read, since the agent would have to hold all of it.
-const MAX_WHOLE_BYTES: u64 = 64 << 20;
-const MAX_LIVE_BYTES: u64 = 1 << 30;
+/// No larger record is read, since the agent must hold all of it.
+const MAX_BYTES: u64 = 64 << 20;
+/// How many GPUs of one rank are read.
+const MAX_GPUS: usize = 16;
 const MAX_CLUES_BYTES: u64 = 1 << 20;
 /// A shorter stall gets no visit. A longer one gets another each time that it has grown fourfold.
 const FIRST_VISIT: f64 = 2.0;
@@ -36,8 +38,10 @@ pub(crate) struct Followed {
     process: Option<Process>,
     pub(crate) user: u32,
     /// As of the last look.
-    pub(crate) tables: Recording,
     pub(crate) pulse: Pulse,
+    is_stalled: bool,
+    /// The UUIDs of its GPUs, once it has a communicator.
+    gpus: Option<BTreeSet<String>>,
     pub(crate) clues: Clues,
     /// For how many seconds it must have stalled to be due a visit. `None` before the first.
     visit_at: Option<f64>,
@@ -72,41 +76,46 @@ impl Followed {
             name: name.to_owned(),
             folder: Rc::clone(folder),
             user: metadata.uid(),
-            tables: Recording::default(),
+            is_stalled: false,
+            gpus: None,
             pulse: Pulse::default(),
             clues: Clues::default(),
             visit_at: None,
             ended: None,
         };
-        rank.take(rank.read(Depth::Tables)?)?;
+        rank.take(&rank.read(Depth::Tables)?)?;
         rank.clues.process = rank.pulse.process;
         Ok((is_live || rank.pulse.has_ended()).then_some(rank))
     }
 
-    /// Reads its tables again. Returns whether it is still worth following.
+    /// Reads its tables again. Returns whether it is still worth following. If not, its process may
+    /// put a sound file in its place.
     pub(crate) fn refresh(&mut self) -> bool {
-        let is_unlinked = self.file.metadata().is_ok_and(|file| file.nlink() == 0);
-        let is_same = |tables: &Recording| tables.process.process == self.pulse.process;
-        let tables = match self.read(Depth::Tables).ok().filter(is_same) {
-            Some(tables) => tables,
-            // Its process puts a sound file in the place of a damaged one.
-            None if is_held(&self.file) == Some(true) => return false,
-            None => return self.pulse.has_ended(),
+        let tables = self.read(Depth::Tables).ok();
+        let Some(tables) = tables.filter(|it| it.process.process == self.pulse.process) else {
+            return false;
         };
-        // So does one whose file was removed, unless its recorder was switched off.
-        let has_let_go = is_unlinked
-            && tables.moment.liveness == Liveness::Dead
+        // The first release does not mark a file that it gives up, as when its recorder is switched off.
+        let is_given_up = tables.moment.liveness == Liveness::Dead
+            && self.file.metadata().is_ok_and(|file| file.nlink() == 0)
             && self.process.as_ref().is_none_or(Process::is_running);
-        !has_let_go && self.take(tables).is_ok()
+        !is_given_up && self.take(&tables).is_ok()
     }
 
-    fn take(&mut self, tables: Recording) -> Result<(), LoadError> {
-        self.pulse = contain(|| Ok(Pulse::new(&tables, self.user, self.pod())))?;
-        self.tables = tables;
-        self.ended = self
-            .pulse
-            .has_ended()
-            .then(|| self.ended.unwrap_or_else(Instant::now));
+    fn take(&mut self, tables: &Recording) -> Result<(), LoadError> {
+        (self.pulse, self.is_stalled) = contain(|| {
+            let pulse = Pulse::new(tables, self.user, self.pod());
+            let is_stalled =
+                pulse.still >= FIRST_VISIT && fabtrace_diagnose::stall(tables).is_some();
+            Ok((pulse, is_stalled))
+        })?;
+        let uuids = tables
+            .communicators
+            .iter()
+            .map(|it| it.open.gpu.to_string());
+        let uuids = BTreeSet::from_iter(uuids.filter(|uuid| !uuid.is_empty())).into_iter();
+        self.gpus = (!tables.communicators.is_empty()).then(|| uuids.take(MAX_GPUS).collect());
+        self.ended = (self.pulse.has_ended()).then(|| self.ended.unwrap_or_else(Instant::now));
         Ok(())
     }
 
@@ -115,16 +124,10 @@ impl Followed {
     }
 
     fn read(&self, depth: Depth) -> Result<Recording, LoadError> {
-        let is_large = self.file.metadata()?.len() > MAX_WHOLE_BYTES;
         let stranger = Stranger {
             pid: self.process.as_ref().map(|it| it.pid),
-            max_bytes: if is_large && self.process.is_some() {
-                MAX_LIVE_BYTES
-            } else {
-                MAX_WHOLE_BYTES
-            },
+            max_bytes: MAX_BYTES,
         };
-        let depth = if is_large { Depth::Tables } else { depth };
         let read = || contain(|| Recording::load_open(&self.file, depth, stranger));
         match &self.process {
             Some(process) => process.among_its_areas(read),
@@ -141,10 +144,13 @@ impl Followed {
         };
         let mut clues = self.clues.clone();
         clues.merge(self.clues_beside().unwrap_or_default());
-        // If it has ended and its area has gone, the last look is all that there is.
-        let whole = self.read(Depth::Everything).ok();
-        let recording = whole.as_ref().or(self.ended.map(|_| &self.tables))?;
-        contain(|| Ok(Packed::summary(recording, place, clues))).ok()
+        let recording = self.read(Depth::Everything).ok()?;
+        contain(|| Ok(Packed::summary(&recording, place, clues))).ok()
+    }
+
+    /// The dump of its tables as of now.
+    pub(crate) fn tables(&self) -> Option<Vec<u8>> {
+        self.read(Depth::Tables).ok().map(|tables| tables.to_dump())
     }
 
     /// Those that `fabtrace run` has taken.
@@ -164,27 +170,20 @@ impl Followed {
             .process
             .as_ref()
             .filter(|it| self.ended.is_none() && it.is_running())?;
-        let gpus = self
-            .tables
-            .communicators
-            .iter()
-            .map(|it| it.open.gpu.to_string());
         let visit = |is_stalled| Visit {
             process: self.pulse.process,
             user: self.user,
             pid: process.pid,
-            gpus: gpus.filter(|uuid| !uuid.is_empty()).collect(),
+            gpus: self.gpus.clone().unwrap_or_default(),
             is_stalled,
         };
         let still = self.pulse.still;
         let (visit, next) = match self.visit_at {
-            None if self.tables.communicators.is_empty() && still < FIRST_VISIT => return None,
+            None if self.gpus.is_none() && still < FIRST_VISIT => return None,
             None => (Some(visit(false)), FIRST_VISIT),
             // A new stall has begun, if the last is no longer as old as it was.
             Some(at) if still < at / 4.0 => (None, FIRST_VISIT),
-            Some(at) if still >= at && fabtrace_diagnose::stall(&self.tables).is_some() => {
-                (Some(visit(true)), 4.0 * still)
-            }
+            Some(at) if still >= at && self.is_stalled => (Some(visit(true)), 4.0 * still),
             Some(at) => (None, at),
         };
         self.visit_at = Some(next);
@@ -200,9 +199,9 @@ impl Followed {
     pub(crate) fn end(self, node: &str) -> Option<Ended> {
         Some(Ended {
             summary: self.summary(node)?,
+            tables: self.tables()?,
             since: Instant::now(),
             pulse: self.pulse,
-            tables: self.tables.to_dump(),
         })
     }
 }
@@ -214,7 +213,7 @@ impl Ended {
 
     /// The dump of its tables, as if it were taken now.
     pub(crate) fn tables(&self) -> Option<Vec<u8>> {
-        let mut tables = Recording::from_dump(&self.tables, MAX_WHOLE_BYTES).ok()?;
+        let mut tables = Recording::from_dump(&self.tables, MAX_BYTES).ok()?;
         let taken = &mut tables.moment.taken_wall_ns;
         *taken = taken.saturating_add(self.since.elapsed().as_nanos() as u64);
         Some(tables.to_dump())

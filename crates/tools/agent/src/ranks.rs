@@ -20,8 +20,8 @@ use crate::search::{Scope, Search};
 const MAX_FOLLOWED: usize = 256;
 /// How many that have ended are kept, and in how many bytes.
 const MAX_ENDED: (usize, usize) = (128, 12 << 20);
-/// How long one look spends on the new files of one folder.
-const TO_OPEN: Duration = Duration::from_millis(200);
+/// How long one look spends on one user's ranks, and on the new files in that user's folders.
+const SHARE: Duration = Duration::from_millis(400);
 /// A file that was of no use is tried again after this long.
 const RETRY: Duration = Duration::from_secs(30);
 const BINARY: &str = "application/octet-stream";
@@ -98,7 +98,7 @@ impl Ranks {
             Question::Tables(filter) => {
                 let followed = followed.filter(|rank| filter.admits(&rank.pulse));
                 let ended = self.ended.values().filter(|it| filter.admits(&it.pulse()));
-                let dumps = followed.map(|rank| rank.tables.to_dump());
+                let dumps = followed.filter_map(Followed::tables);
                 Reply::page(
                     BINARY,
                     api::join_dumps(dumps.chain(ended.filter_map(Ended::tables))),
@@ -108,8 +108,17 @@ impl Ranks {
     }
 
     fn refresh(&mut self) {
-        let mut dead = BTreeSet::new();
+        let (mut dead, mut began) = (BTreeSet::new(), BTreeMap::new());
         self.followed.retain(|&id, (entry, rank)| {
+            // A user's ranks follow one another.
+            if began
+                .entry(rank.user)
+                .or_insert_with(Instant::now)
+                .elapsed()
+                > SHARE
+            {
+                return true;
+            }
             let was_running = !rank.pulse.has_ended();
             let stays = rank.refresh();
             if !stays {
@@ -119,7 +128,7 @@ impl Ranks {
             stays
         });
         // Asked last, since the kernel counts a kill before its victim ends.
-        let has_struck = !self.followed.is_empty() && self.killer.has_struck();
+        let has_struck = self.killer.has_struck();
         for (_, (_, rank)) in self.followed.iter_mut().filter(|(id, _)| dead.contains(id)) {
             rank.clues.out_of_memory = has_struck;
         }
@@ -127,13 +136,14 @@ impl Ranks {
 
     fn find_new(&mut self) {
         let mut known = std::mem::take(&mut self.entries);
-        for (id, folder) in self.search.folders() {
-            let began = Instant::now();
+        let mut began = BTreeMap::new();
+        for ((owner, id), folder) in self.search.folders() {
+            let began = *began.entry(owner).or_insert_with(Instant::now);
             for (name, inode) in folder.records().unwrap_or_default() {
                 let entry = (id, name, inode);
                 let retry = match known.remove(&entry) {
                     Some(retry) if retry.is_none_or(|at| began < at) => retry,
-                    _ if began.elapsed() > TO_OPEN => continue,
+                    _ if began.elapsed() > SHARE => continue,
                     before => match Followed::open(&folder, &entry.1, &mut self.search) {
                         Ok(rank) => rank.and_then(|rank| self.follow(&entry, rank)),
                         Err(error) => {

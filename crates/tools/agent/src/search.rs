@@ -3,17 +3,21 @@
 //! A rank holds a lock on its live file, and the kernel lists all locks with their holders. That leads
 //! to every rank that we may see, whatever its user, its container or its `FABTRACE_RUN_DIR`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+
+use fabtrace_records::EXTENSION;
 
 use crate::folder::{FileId, Folder};
 use crate::process::{self, Process};
 
 /// Where run folders are by default, and what their names begin with.
 const DEFAULT_FOLDERS: (&str, &str) = ("/dev/shm", "fabtrace-");
-const MAX_FOLDERS: usize = 1024;
+/// How many folders of one user are searched, and how many live files one process may have.
+const MAX_FOLDERS: usize = 256;
+const MAX_RECORDS: usize = 4;
 
 /// Which ranks an agent serves.
 #[derive(Debug, Clone)]
@@ -27,8 +31,8 @@ pub enum Scope {
 #[derive(Debug)]
 pub(crate) struct Search {
     scope: Scope,
-    /// By the holder and the kernel's name for the file. Most are nothing of ours.
-    locks: BTreeMap<(u32, String), Vec<Lead>>,
+    /// By holder and inode. Most are nothing of ours.
+    locks: BTreeMap<(u32, u64), Option<Lead>>,
 }
 
 /// A live file that a process has open.
@@ -44,71 +48,78 @@ impl Search {
         Self { scope, locks }
     }
 
-    /// The folders that may hold records now.
-    pub(crate) fn folders(&mut self) -> BTreeMap<FileId, Rc<Folder>> {
-        let named = match &self.scope {
-            Scope::Folder(path) => Vec::from_iter(Folder::open(path, Path::new("")).map(Rc::new)),
-            Scope::Host => {
-                self.read_locks();
-                default_folders().map(Rc::new).collect()
+    /// The folders that may hold records now, by owner and id.
+    pub(crate) fn folders(&mut self) -> BTreeMap<(u32, FileId), Rc<Folder>> {
+        let (mut folders, mut counts) = (BTreeMap::new(), BTreeMap::<u32, usize>::new());
+        let mut add = |folder: Rc<Folder>| {
+            let count = counts.entry(folder.owner).or_default();
+            if *count < MAX_FOLDERS {
+                *count += usize::from(folders.insert((folder.owner, folder.id), folder).is_none());
             }
         };
-        let led_to = self
-            .locks
-            .values()
-            .flatten()
-            .map(|it| Rc::clone(&it.folder));
-        let all = led_to
-            .filter(|_| matches!(self.scope, Scope::Host))
-            .chain(named);
-        all.take(MAX_FOLDERS).map(|it| (it.id, it)).collect()
+        match &self.scope {
+            Scope::Folder(path) => Folder::open(path, Path::new(""))
+                .into_iter()
+                .map(Rc::new)
+                .for_each(add),
+            Scope::Host => {
+                self.read_locks();
+                self.leads()
+                    .for_each(|(_, lead)| add(Rc::clone(&lead.folder)));
+                default_folders().map(Rc::new).for_each(add);
+            }
+        }
+        folders
     }
 
     /// The process that holds the lock on this live file.
     pub(crate) fn writer_of(&mut self, file: FileId) -> Option<Process> {
-        let find = |search: &Self| {
-            let mut locks = search.locks.iter();
-            let ((pid, _), _) = locks.find(|(_, leads)| leads.iter().any(|it| it.file == file))?;
-            Process::open(*pid)
-        };
+        let find = |search: &Self| Process::open(search.leads().find(|(_, it)| it.file == file)?.0);
         find(self).or_else(|| {
             self.read_locks();
             find(self)
         })
     }
 
+    fn leads(&self) -> impl Iterator<Item = (u32, &Lead)> {
+        (self.locks.iter()).filter_map(|(&(pid, _), lead)| Some((pid, lead.as_ref()?)))
+    }
+
     fn read_locks(&mut self) {
         let table = fs::read_to_string("/proc/locks").unwrap_or_default();
-        let mut known = std::mem::take(&mut self.locks);
-        for lock in table.lines().filter_map(exclusive_lock) {
-            if let Some(leads) = known.remove(&lock).or_else(|| leads(lock.0, &lock.1)) {
-                self.locks.insert(lock, leads);
+        let locks = BTreeSet::from_iter(table.lines().filter_map(exclusive_lock));
+        self.locks.retain(|lock, _| locks.contains(lock));
+        let new = Vec::from_iter(locks.into_iter().filter(|it| !self.locks.contains_key(it)));
+        for locks in new.chunk_by(|a, b| a.0 == b.0) {
+            let pid = locks[0].0;
+            let root = process::folder_of(pid).join("root");
+            let open = Vec::from_iter(process::open_records(pid).take(MAX_RECORDS));
+            for &lock in locks {
+                let lead = match open.iter().find(|&&((_, inode), _)| inode == lock.1) {
+                    // A live file is locked a moment before it gets its name.
+                    Some((_, path)) if path.extension() != Some(EXTENSION.as_ref()) => continue,
+                    found => found.and_then(|(file, path)| {
+                        let folder = Rc::new(Folder::open(&root, path.parent()?).ok()?);
+                        Some(Lead {
+                            file: *file,
+                            folder,
+                        })
+                    }),
+                };
+                self.locks.insert(lock, lead);
             }
         }
     }
 }
 
-/// The holder and the file of a line such as `1: FLOCK ADVISORY WRITE 4711 00:1a:52 0 EOF`.
-fn exclusive_lock(line: &str) -> Option<(u32, String)> {
+/// The holder and the inode in a line such as `1: FLOCK ADVISORY WRITE 4711 00:1a:52 0 EOF`.
+fn exclusive_lock(line: &str) -> Option<(u32, u64)> {
     match Vec::from_iter(line.split_ascii_whitespace())[..] {
-        [_, "FLOCK", _, "WRITE", pid, file, ..] => Some((pid.parse().ok()?, file.to_owned())),
+        [_, "FLOCK", _, "WRITE", pid, file, ..] => {
+            Some((pid.parse().ok()?, file.rsplit(':').next()?.parse().ok()?))
+        }
         _ => None,
     }
-}
-
-/// `None` if it is too early to say: a live file is locked a moment before it gets its name.
-fn leads(pid: u32, locked: &str) -> Option<Vec<Lead>> {
-    let inode: u64 = locked.rsplit(':').next()?.parse().ok()?;
-    let root = process::folder_of(pid).join("root");
-    let mut leads = Vec::new();
-    for (file, path) in process::open_records(pid).filter(|&((_, it), _)| it == inode) {
-        if path.extension()? != fabtrace_records::EXTENSION {
-            return None;
-        }
-        let folder = path.parent().and_then(|it| Folder::open(&root, it).ok());
-        leads.extend(folder.map(Rc::new).map(|folder| Lead { file, folder }));
-    }
-    Some(leads)
 }
 
 /// These hold the records of ranks that ended before the agent started.

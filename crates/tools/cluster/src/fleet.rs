@@ -1,13 +1,14 @@
 //! The agents that a list names, and what each last said.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fabtrace_agent::api::{self, Filter, Question, Roll};
 use fabtrace_diagnose::{Collection, Packed, Pulse, Silence};
-use fabtrace_http::Client;
+use fabtrace_http::{Client, Failure};
 use fabtrace_records::Recording;
 use tokio::net::lookup_host;
 use tokio::runtime::Runtime;
@@ -53,8 +54,34 @@ struct Agent {
     /// Its ranks, and when it gave them.
     heard: Option<(Vec<Pulse>, Instant)>,
     /// Why it did not answer the last roll call.
-    trouble: Option<String>,
+    trouble: Option<Trouble>,
     is_listed: bool,
+}
+
+#[derive(Debug, Clone)]
+struct Trouble {
+    hearing: Hearing,
+    why: String,
+}
+
+/// What came of asking an agent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Hearing {
+    Answered,
+    /// Its host is up, and nothing listens. Agents that run inside jobs come and go.
+    Absent,
+    /// Something answered, and was of no use.
+    Unusable,
+    /// Not even its host answered.
+    Lost,
+}
+
+/// One rank, as its agent last gave it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Heard<'a> {
+    pub(crate) pulse: &'a Pulse,
+    pub(crate) node: &'a str,
+    pub(crate) hearing: Hearing,
 }
 
 /// What the agents gave of some ranks.
@@ -113,23 +140,32 @@ impl Fleet {
         }
     }
 
-    /// How many agents answered the last roll call.
-    pub(crate) fn answers(&self) -> usize {
-        self.answering().count()
+    /// How many agents the last roll call left this way.
+    pub(crate) fn count(&self, hearing: Hearing) -> usize {
+        self.agents
+            .values()
+            .filter(|it| it.hearing() == hearing)
+            .count()
     }
 
-    /// Those that did not.
+    /// Those that did not answer it.
     pub(crate) fn silences(&self) -> Vec<Silence> {
         let silent = self.agents.values();
         silent
-            .filter_map(|it| Some(it.silence(it.trouble.clone()?)))
+            .filter_map(|it| Some(it.silence(it.trouble.as_ref()?)))
             .collect()
     }
 
-    /// Every rank, with whether its agent answered the last roll call.
-    pub(crate) fn pulses(&self) -> impl Iterator<Item = (&Pulse, bool)> {
-        let agents = self.agents.values();
-        agents.flat_map(|agent| agent.pulses().map(|pulse| (pulse, agent.trouble.is_none())))
+    /// Every rank that is known.
+    pub(crate) fn ranks(&self) -> impl Iterator<Item = Heard<'_>> {
+        self.agents.values().flat_map(|agent| {
+            let (node, hearing) = (agent.node.as_str(), agent.hearing());
+            agent.pulses().map(move |pulse| Heard {
+                pulse,
+                node,
+                hearing,
+            })
+        })
     }
 
     /// Fetches the summaries of some ranks, from the agents that had any at the last roll call.
@@ -146,7 +182,7 @@ impl Fleet {
                     gathered.collection.extend(collection);
                     gathered.files.push(file);
                 }
-                Err(why) => gathered.failed.push(self.agents[&target].silence(why)),
+                Err(why) => gathered.failed.push(self.agents[&target].silence(&why)),
             }
         }
         // One that is known to have had none of these ranks says nothing of them.
@@ -183,7 +219,7 @@ impl Fleet {
         {
             match reply {
                 Ok(tables) => all.extend(tables),
-                Err(why) => silences.push(self.agents[&target].silence(why)),
+                Err(why) => silences.push(self.agents[&target].silence(&why)),
             }
         }
         // Two addresses may lead to one agent.
@@ -211,7 +247,7 @@ impl Fleet {
         targets: impl Iterator<Item = &'a Target>,
         question: Question,
         read: fn(&[u8]) -> Result<T, String>,
-    ) -> Vec<(Target, Result<T, String>)> {
+    ) -> Vec<(Target, Result<T, Trouble>)> {
         let is_roll = question == Question::Ranks;
         let (limit, at_once) = if is_roll { TO_ROLL } else { TO_FETCH };
         let shared = Arc::new((Semaphore::new(at_once), question.target()));
@@ -228,9 +264,10 @@ impl Fleet {
                     Ok(bytes) if is_roll => read(&bytes),
                     Ok(bytes) => (spawn_blocking(move || read(&bytes)).await)
                         .unwrap_or_else(|_| Err("its reply could not be read".to_owned())),
-                    Err(failure) => Err(failure.to_string()),
+                    Err(failure) => return (target, Err(failure.into())),
                 };
-                (target, reply)
+                let hearing = Hearing::Unusable;
+                (target, reply.map_err(|why| Trouble { hearing, why }))
             })
         };
         self.all(targets.filter_map(ask))
@@ -286,7 +323,14 @@ impl Fleet {
                 Ok(many) => many
                     .iter()
                     .for_each(|it| list(Some(*it), it.ip().to_string(), None)),
-                Err(why) if !known.contains(&name) => list(None, name.0.clone(), Some(why.clone())),
+                Err(why) if !known.contains(&name) => list(
+                    None,
+                    name.0.clone(),
+                    Some(Trouble {
+                        hearing: Hearing::Lost,
+                        why: why.clone(),
+                    }),
+                ),
                 Err(_) => {}
             }
         }
@@ -296,7 +340,9 @@ impl Fleet {
 impl Drop for Fleet {
     /// A name server that does not answer must not hold up our exit.
     fn drop(&mut self) {
-        self.runtime.take().map(Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
@@ -305,12 +351,32 @@ impl Agent {
         self.heard.iter().flat_map(|(pulses, _)| pulses)
     }
 
-    fn silence(&self, why: String) -> Silence {
+    fn hearing(&self) -> Hearing {
+        (self.trouble.as_ref()).map_or(Hearing::Answered, |it| it.hearing)
+    }
+
+    fn silence(&self, trouble: &Trouble) -> Silence {
+        let ago = self.heard.as_ref().map(|(_, at)| at.elapsed());
         Silence {
             node: self.node.clone(),
-            why,
+            why: trouble.why.clone(),
+            heard: crate::now() - ago.unwrap_or_default().as_secs_f64(),
             ranks: self.heard.as_ref().map(|(pulses, _)| pulses.clone()),
         }
+    }
+}
+
+impl From<Failure> for Trouble {
+    fn from(failure: Failure) -> Self {
+        let hearing = match &failure {
+            Failure::Unreachable(_, error) if error.kind() == ErrorKind::ConnectionRefused => {
+                Hearing::Absent
+            }
+            Failure::Unreachable(..) => Hearing::Lost,
+            _ => Hearing::Unusable,
+        };
+        let why = failure.to_string();
+        Self { hearing, why }
     }
 }
 

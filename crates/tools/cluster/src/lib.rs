@@ -12,6 +12,7 @@ mod verdict;
 pub mod watch;
 
 use std::io;
+use std::time::SystemTime;
 
 pub use fleet::Fleet;
 pub use hosts::HostList;
@@ -43,4 +44,13 @@ pub enum Error {
     /// There are ranks, and no such job.
     #[error(transparent)]
     Diagnosis(#[from] fabtrace_diagnose::Error),
+}
+
+/// Seconds since 1970, to the millisecond.
+fn now() -> f64 {
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis() as f64
+        / 1e3
 }

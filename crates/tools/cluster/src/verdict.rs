@@ -13,7 +13,7 @@ impl Fleet {
     pub fn diagnose(&mut self, options: &Options<'_>) -> Result<Report, Error> {
         self.call_roll()?;
         let mut ages = BTreeMap::<(&str, u32), f64>::new();
-        for (pulse, _) in self.pulses() {
+        for pulse in self.ranks().map(|it| it.pulse) {
             let age = ages.entry((&pulse.job_id, pulse.user)).or_insert(pulse.age);
             *age = age.min(pulse.age);
         }
@@ -25,7 +25,7 @@ impl Fleet {
         chosen.truncate(options.job.saturating_add(1));
         if chosen.is_empty() {
             return Err(match options.job_id.map(str::to_owned) {
-                Some(wanted) if self.pulses().next().is_some() => {
+                Some(wanted) if self.ranks().next().is_some() => {
                     fabtrace_diagnose::Error::NoSuchId { wanted, known }.into()
                 }
                 _ => Error::NoRanks,

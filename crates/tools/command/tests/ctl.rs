@@ -106,3 +106,22 @@ fn mistakes_are_named() {
         assert!(printed.stderr.contains(message), "{printed:?}");
     }
 }
+
+#[test]
+fn ranks_in_pid_namespaces_of_their_own_answer_a_command_outside() {
+    let apart = [
+        "unshare",
+        "--map-root-user",
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+    ];
+    let mut job = (Program::new(three_steps)
+        .job(2)
+        .env("FABTRACE_SINKS", "none"))
+    .wrap(0, &apart)
+    .wrap(1, &apart)
+    .start();
+    reach(&mut job, 1);
+    assert_eq!(sinks(ctl(&job, "on recorder --rank 0-1")), ["recorder"; 2]);
+}

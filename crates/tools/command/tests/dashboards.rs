@@ -1,7 +1,7 @@
 //! A real Prometheus, set up by `dashboards/prometheus.yml`, scrapes a demo and answers every query
 //! of the dashboards and the rules.
 
-#![cfg(feature = "prometheus")]
+#![cfg(all(feature = "prometheus", feature = "recorder"))]
 
 use std::fs;
 use std::process::Command;
@@ -51,7 +51,6 @@ fn every_panel_and_recording_rule_has_data() {
     // Only the pace differs from the shipped file.
     let config = read("prometheus.yml").replace("scrape_interval: 5s", "scrape_interval: 1s");
     let config = config.replace("evaluation_interval: 15s", "evaluation_interval: 1s");
-    fs::write(dashboards.join("prometheus.yml"), config).unwrap();
     fs::write(dashboards.join("rules.yml"), read("rules.yml")).unwrap();
 
     let _demo = Child::spawn(
@@ -61,6 +60,37 @@ fn every_panel_and_recording_rule_has_data() {
             .env("FABTRACE_SINKS", "prometheus")
             .env("FABTRACE_PROMETHEUS_ADDR", "127.0.0.1:0"),
     );
+    // The record of a job that has just lost a rank gives the watch a finding.
+    let other = Sandbox::new();
+    Child::run(&mut other.fabtrace(&["demo", "--fault=kill"])).success();
+    let agent = Child::spawn(
+        other
+            .fabtrace(&["agent", "--listen=127.0.0.1:0"])
+            .env("FABTRACE_RUN_DIR", other.dir()),
+    );
+    let agents = wait_for("the agent", || {
+        Some(
+            agent
+                .stderr()
+                .strip_suffix('\n')?
+                .rsplit(' ')
+                .next()?
+                .to_owned(),
+        )
+    });
+    let watch = Child::spawn(&mut sandbox.fabtrace(&[
+        "watch",
+        "--agents",
+        &agents,
+        "--listen=127.0.0.1:0",
+        "--grace=1s",
+    ]));
+    let started: Value = wait_for("the watch", || {
+        serde_json::from_str(watch.stdout().lines().next()?).ok()
+    });
+    let config = config.replace("127.0.0.1:9471", started["address"].as_str().unwrap());
+    fs::write(dashboards.join("prometheus.yml"), config).unwrap();
+
     let server = Child::spawn(sandbox.command(prometheus).args([
         "--config.file=dashboards/prometheus.yml",
         "--storage.tsdb.path=data",

@@ -68,7 +68,7 @@ fn the_status_is_the_verdict() {
         .to_str()
         .unwrap()
         .to_owned();
-    let culprit = json!({"host": host, "pid": truth["pid"], "rank": truth["rank"], "rail": null, "nic": null, "far_end": null, "ends": null, "gpu": null, "stack": null});
+    let culprit = json!({"host": host, "pid": truth["pid"], "rank": truth["rank"], "rail": null, "nic": null, "node": null, "pod": null, "far_end": null, "ends": null, "gpu": null, "stack": null});
     assert_eq!(
         (&first["kind"], &first["culprit"]),
         (&json!("never_posted"), &culprit)

@@ -250,3 +250,34 @@ fn export_refuses_bad_requests_and_harms_no_trace() {
     refuses(&["-o", trace.to_str().unwrap()], "holds records of the job");
     assert_eq!(fs::read(trace).unwrap(), before);
 }
+
+#[test]
+fn export_refuses_an_empty_selection_and_pipes_that_would_hold_it_up() {
+    let sandbox = Sandbox::new();
+    demo(&sandbox, "1G");
+    Child::run(sandbox.command("mkfifo").arg("pipe")).success();
+    fs::write(sandbox.path().join("earlier"), "kept").unwrap();
+    for (words, why) in [
+        (
+            "-o earlier --collective Broadcast",
+            "nothing on record matches",
+        ),
+        (
+            "-o earlier --collective AllReduce:9999",
+            "nothing on record matches",
+        ),
+        ("-o earlier --from 1h", "nothing on record matches"),
+        ("pipe -o earlier", "it is not a regular file"),
+        ("-o pipe", "it is a pipe that nobody reads"),
+    ] {
+        let done = Child::run(sandbox.fabtrace(&["export"]).args(words.split(' ')));
+        assert!(
+            done.status.code() == Some(2) && done.stderr.contains(why),
+            "{done:?}"
+        );
+    }
+    assert_eq!(fs::read(sandbox.path().join("earlier")).unwrap(), b"kept");
+    let mut reader = Child::spawn(sandbox.command("wc").args(["-c", "pipe"]));
+    Child::run(&mut sandbox.fabtrace(&["export", "-o", "pipe"])).success();
+    assert!(!reader.finish().stdout.starts_with("0 "));
+}

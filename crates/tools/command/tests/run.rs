@@ -250,3 +250,50 @@ mod diagnosis {
         assert!(snapshots(&sandbox).iter().any(is_frozen));
     }
 }
+
+#[test]
+fn a_job_whose_transport_cannot_start_is_not_started_unless_it_may_run_elsewhere() {
+    let sandbox = Sandbox::new();
+    let run = |words: &[&str]| {
+        Child::run(
+            sandbox
+                .fabtrace(&["run"])
+                .args(words)
+                .env("FI_PROVIDER", "none"),
+        )
+    };
+    let refused = run(&["--", "echo", "started"]);
+    assert_eq!((refused.status.code(), &*refused.stdout), (Some(2), ""));
+    assert!(
+        refused
+            .stderr
+            .contains("the transport cannot start on this host"),
+        "{refused:?}"
+    );
+    for words in [
+        &["--no-check", "--", "echo", "started"][..],
+        &["--profiler-only", "--", "echo", "started"],
+        &["--", "/usr/bin/env", "FI_PROVIDER=tcp", "echo", "started"],
+        &["--", "sh", "-c", "echo started; : srun train.py"],
+    ] {
+        assert_eq!(run(words).success().stdout, "started\n");
+    }
+}
+
+#[test]
+fn as_the_first_process_of_a_container_it_leaves_no_zombies() {
+    let script = "(sleep 0.1 & sleep 0.1 &); sleep 1; cat /proc/[0-9]*/stat; exit 3";
+    let sandbox = Sandbox::new();
+    let mut apart = sandbox.command("unshare");
+    apart.args(["--map-root-user", "--pid", "--kill-child", "--mount-proc"]);
+    let done = Child::run(
+        apart
+            .arg(support::command())
+            .args(["run", "--", "sh", "-c", script]),
+    );
+    assert_eq!(done.status.code(), Some(3), "{done:?}");
+    assert!(
+        done.stdout.starts_with("1 (fabtrace)") && !done.stdout.contains(") Z "),
+        "{done:?}"
+    );
+}

@@ -31,14 +31,14 @@ thread_local! {
 
 /// A thread that gives results of type `T` as it goes.
 #[derive(Debug)]
-pub(crate) struct Contained<T> {
+pub struct Contained<T> {
     results: Receiver<T>,
     crashed: Arc<AtomicBool>,
 }
 
 impl<T: Send + 'static> Contained<T> {
     /// Runs `body`, with a function that takes its results. If no thread can start, there are none.
-    pub(crate) fn start(name: &str, body: impl FnOnce(&dyn Fn(T)) + Send + 'static) -> Self {
+    pub fn start(name: &str, body: impl FnOnce(&dyn Fn(T)) + Send + 'static) -> Self {
         static INSTALLED: Once = Once::new();
         INSTALLED.call_once(install);
         let (sender, results) = mpsc::channel();
@@ -54,7 +54,7 @@ impl<T: Send + 'static> Contained<T> {
     }
 
     /// The next result, unless the thread ends or crashes first, or `deadline` passes.
-    pub(crate) fn next_before(&self, deadline: Instant) -> Option<T> {
+    pub fn next_before(&self, deadline: Instant) -> Option<T> {
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
             match self.results.recv_timeout(left.min(NOTICE)) {
@@ -62,6 +62,11 @@ impl<T: Send + 'static> Contained<T> {
                 result => return result.ok(),
             }
         }
+    }
+
+    /// Whether the thread has returned, panicked or crashed, or never began.
+    pub fn has_ended(&self) -> bool {
+        self.crashed.load(Relaxed) || Arc::strong_count(&self.crashed) == 1
     }
 
     /// The last result that the thread gives within `limit`.

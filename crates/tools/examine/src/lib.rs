@@ -24,11 +24,11 @@ use std::{fs, io, thread};
 use fabtrace_clues::{Clues, Seen};
 use fabtrace_records::CLUES_EXTENSION;
 
+pub use contain::Contained;
 pub use lookout::{Launch, Lookout};
 pub use memory::Killer;
 pub use visitor::{Visit, Visitor};
 
-use contain::Contained;
 use gpus::Gpus;
 use subject::Subject;
 

@@ -1,10 +1,13 @@
 //! Reads the state of NICs from sysfs.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use fabtrace_clues::Nic;
+use rustix::fs::OFlags;
 
 /// The counters that a sound link never raises, by their path under an interface,
 const INTERFACE_ERRORS: [&str; 4] = [
@@ -25,6 +28,7 @@ const PORT_ERRORS: [&str; 7] = [
 ];
 /// A host of many containers has thousands of interfaces.
 const MAX_NICS: usize = 128;
+const MAX_TEXT: u64 = 4096;
 
 /// The NICs under `sys`, which is where sysfs is mounted.
 pub(crate) fn read(sys: &Path) -> Vec<Nic> {
@@ -80,7 +84,15 @@ fn errors(dir: &Path, counters: &[&str]) -> BTreeMap<String, u64> {
 
 /// Empty if there is no such attribute, or if the kernel will not say while the link is down.
 fn text(dir: &Path, attribute: &str) -> String {
-    let text = fs::read_to_string(dir.join(attribute)).unwrap_or_default();
+    // In a container, a pipe or a file with no end may have been mounted there.
+    let flags = (OFlags::NONBLOCK | OFlags::NOFOLLOW).bits().cast_signed();
+    let file = File::options()
+        .read(true)
+        .custom_flags(flags)
+        .open(dir.join(attribute));
+    let text = file
+        .and_then(|file| io::read_to_string(file.take(MAX_TEXT)))
+        .unwrap_or_default();
     text.trim().to_owned()
 }
 

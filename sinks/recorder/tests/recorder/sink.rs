@@ -225,3 +225,20 @@ fn the_oldest_leftovers_are_pruned_and_nothing_else() {
     );
     assert!(running.live_path().exists());
 }
+
+#[test]
+fn another_ranks_exit_leaves_the_file_of_one_that_is_still_exiting() {
+    let temp = tempfile::tempdir().unwrap();
+    let dir = fabtrace_rundir::RunDir::create(temp.path()).unwrap();
+    let mut note = Recording::default();
+    note.moment.liveness = Liveness::Exited;
+    let path = temp.path().join("exiting.ftrec");
+    note.save(&path).unwrap();
+    let held = fs::File::open(&path).unwrap();
+    held.lock().unwrap();
+    fabtrace_records::leftovers::sweep_notes(&dir);
+    assert!(path.exists());
+    held.unlock().unwrap();
+    fabtrace_records::leftovers::sweep_notes(&dir);
+    assert!(!path.exists());
+}

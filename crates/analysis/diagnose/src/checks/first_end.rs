@@ -57,6 +57,15 @@ pub(super) fn find(job: &Job) -> Option<Finding> {
     )
 }
 
+/// Whether the first rank to end was asked to.
+pub(crate) fn was_cancelled(job: &Job) -> bool {
+    let ended = job.recorded().filter_map(|(_, process)| process.ended);
+    let first = stats::least(ended, |&(time, _)| time);
+    first
+        .and_then(|(_, status)| status?.signal())
+        .is_some_and(|it| REQUESTS.contains(&it))
+}
+
 /// Whether it may only have given up on a rank that is not on record.
 fn may_have_followed(job: &Job, process: &Process) -> bool {
     let signal = status(process).and_then(|status| status.signal());

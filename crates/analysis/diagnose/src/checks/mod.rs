@@ -11,6 +11,7 @@ mod links;
 mod mismatch;
 
 pub(crate) use coverage::Check;
+pub(crate) use first_end::was_cancelled;
 pub(crate) use lateness::Survey;
 pub(crate) use links::Comparison;
 

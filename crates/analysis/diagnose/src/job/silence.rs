@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fabtrace_records::Liveness;
 use rustc_hash::FxHashMap;
 
 use super::Job;
 use crate::summary::Process;
-use crate::{Silence, stats};
+use crate::{Pulse, Silence, stats};
 
 impl Job {
     pub(crate) fn place_missing(&mut self, silences: &[Silence]) {
@@ -17,8 +18,14 @@ impl Job {
         });
         let ours = heard.filter(|(_, it)| (&it.job_id, Some(it.user)) == (&id, user));
         let by_id = FxHashMap::from_iter(ours.clone().map(|it| (it.1.process, it)));
-        let running = ours.filter(|(_, pulse)| !pulse.has_ended());
-        let by_rank = FxHashMap::from_iter(running.filter_map(|it| Some((it.1.rank?, it))));
+        // An earlier job may have had the same id, and its agents may have left with it.
+        let started = stats::min(self.recorded().map(|(_, it)| it.started)).unwrap_or_default();
+        let alive = |(silence, pulse): &(&Silence, &Pulse)| silence.heard - pulse.silent;
+        let mut current = Vec::from_iter(ours.filter(|it| alive(it) >= started));
+        current.sort_by(|a, b| alive(a).total_cmp(&alive(b)));
+        let by_rank =
+            FxHashMap::from_iter(current.into_iter().filter_map(|it| Some((it.1.rank?, it))));
+        let end = self.end();
         let by_name = FxHashMap::from_iter(silences.iter().map(|it| (short(&it.node), it)));
 
         for process in self.processes.iter_mut().filter(|it| !it.is_recorded()) {
@@ -29,6 +36,10 @@ impl Job {
             if let Some(&(silence, pulse)) = known {
                 (process.host, process.pid) = (Some(pulse.host.clone()), Some(pulse.pid));
                 process.place.pod.clone_from(&pulse.pod);
+                if pulse.state == Liveness::Exited {
+                    process.liveness = pulse.state;
+                    process.alive = alive(&(silence, pulse)).max(started).min(end);
+                }
                 put(process, silence);
             } else if let Some(silence) =
                 process.host.as_ref().and_then(|it| by_name.get(short(it)))

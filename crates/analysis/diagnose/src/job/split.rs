@@ -67,13 +67,19 @@ pub(crate) fn split(processes: Vec<Process>) -> Vec<Job> {
     jobs.collect()
 }
 
+/// Communicators are the surer sign, so whole jobs are compared by their ranks, and not single processes.
 fn jobs_of_user(processes: Vec<Process>) -> Vec<Group> {
+    let shares =
+        |job: &Group, group: &Group| !job.comms.is_disjoint(&group.comms) && job.admits(group);
+    let jobs = merge(connected(processes), shares);
+    merge(merge(jobs, shares), Group::admits)
+}
+
+/// Adds each group to the latest one before it that it belongs to.
+fn merge(groups: Vec<Group>, belongs: impl Fn(&Group, &Group) -> bool) -> Vec<Group> {
     let mut jobs: Vec<Group> = Vec::new();
-    for group in connected(processes) {
-        let sharing = |job: &Group| !job.comms.is_disjoint(&group.comms) && job.admits(&group);
-        let home = (jobs.iter().rposition(sharing))
-            .or_else(|| jobs.iter().rposition(|job| job.admits(&group)));
-        match home {
+    for group in groups {
+        match jobs.iter().rposition(|job| belongs(job, &group)) {
             Some(at) => group.processes.into_iter().for_each(|p| jobs[at].add(p)),
             None => jobs.push(group),
         }

@@ -127,6 +127,8 @@ impl Placed {
     }
 
     pub(super) fn remove(&self) {
+        // Whoever has it open must not take the end of our lock for our death.
+        let _ = write_words(&self.file, header::BIRTH, &[layout::LET_GO]);
         if self.has_its_name() {
             // A file that stays is pruned later.
             let _ = fs::remove_file(&self.path);

@@ -1,15 +1,15 @@
-//! Which jobs there are, when each is due a diagnosis, and when its findings expire.
+//! Which jobs there are.
 //!
 //! Pulses do not say which ranks work together. So they are grouped by user and job id, and a diagnosis
 //! sorts each group into its jobs.
 
-use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
 
-use fabtrace_diagnose::Pulse;
-
-use super::case::{Alert, Case, Change, Opinion};
-use super::{ROUND, Rules};
+use super::Rules;
+use super::case::Alert;
+use super::group::Group;
+use crate::fleet::Heard;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key {
@@ -23,145 +23,47 @@ pub(super) struct Board {
     groups: BTreeMap<Key, Group>,
 }
 
-#[derive(Debug, Default)]
-struct Group {
-    ranks: BTreeMap<u64, Rank>,
-    cases: Vec<Case>,
-    due: Option<Instant>,
-    /// Whether that is for news, and not by routine.
-    is_urgent: bool,
-    /// The pause between diagnoses that settle nothing. It doubles.
-    pause: Duration,
-    is_postponed: bool,
-}
-
-#[derive(Debug, Clone, Copy)]
-struct Rank {
-    sign: Sign,
-    /// When its findings expire, unless it is seen to run again.
-    expiry: Instant,
-    is_listed: bool,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Sign {
-    Working,
-    Failed,
-    Still,
-    Unheard,
-    Ended,
-}
-
-impl Sign {
-    fn of(pulse: &Pulse, is_heard: bool, grace: Duration) -> Self {
-        match () {
-            () if pulse.has_ended() => Self::Ended,
-            () if !is_heard => Self::Unheard,
-            () if pulse.still >= grace.as_secs_f64() => Self::Still,
-            () if pulse.has_failed => Self::Failed,
-            () => Self::Working,
-        }
-    }
-
-    fn runs(self) -> bool {
-        !matches!(self, Self::Unheard | Self::Ended)
-    }
-}
-
 impl Board {
     pub(super) fn new(rules: Rules) -> Self {
         let groups = BTreeMap::new();
         Self { rules, groups }
     }
 
-    /// Takes a roll call: each rank, and whether its agent answered. Returns the findings that expire.
+    /// Takes a roll call. Returns the findings that expire.
     pub(super) fn hear<'a>(
         &mut self,
         now: Instant,
-        pulses: impl Iterator<Item = (&'a Pulse, bool)>,
+        ranks: impl Iterator<Item = Heard<'a>>,
     ) -> Vec<Alert> {
-        let ranks = self
-            .groups
-            .values_mut()
-            .flat_map(|it| it.ranks.values_mut());
-        ranks.for_each(|rank| rank.is_listed = false);
-        for (pulse, is_heard) in pulses {
-            let (job_id, user) = (pulse.job_id.clone(), pulse.user);
-            let group = self.groups.entry(Key { job_id, user }).or_default();
-            group.hear(now, pulse, is_heard, &self.rules);
-        }
-        let mut expired = Vec::new();
-        self.groups.retain(|_, group| {
-            // An agent that has started anew has forgotten those that it kept only in memory.
-            let gone = group.ranks.values_mut().filter(|rank| !rank.is_listed);
-            gone.for_each(|rank| rank.sign = Sign::Ended);
+        for heard in ranks {
+            let (job_id, user) = (heard.pulse.job_id.clone(), heard.pulse.user);
+            let group = self.groups.entry(Key { job_id, user });
             group
-                .ranks
-                .retain(|_, rank| rank.is_listed || now < rank.expiry);
-            let ranks = &group.ranks;
-            let over = group
-                .cases
-                .extract_if(.., |case| !is_current(ranks, &case.processes, now));
-            over.for_each(|case| expired.extend(case.alerts().cloned()));
-            !group.ranks.is_empty()
-        });
+                .or_insert_with(|| Group::new(now, self.rules))
+                .hear(now, heard);
+        }
+        let expired = Vec::from_iter(self.groups.values_mut().flat_map(|it| it.end_roll(now)));
+        self.groups.retain(|_, group| !group.is_empty());
         expired
     }
 
     /// The most urgent first.
     pub(super) fn due(&self, now: Instant) -> Vec<Key> {
-        let mut due = Vec::from_iter(
-            self.groups
-                .iter()
-                .filter(|(_, it)| it.due.is_some_and(|at| at <= now)),
-        );
-        due.sort_by_key(|(_, group)| (!group.is_urgent, group.due));
-        due.into_iter().map(|(key, _)| key.clone()).collect()
+        let due = self
+            .groups
+            .iter()
+            .filter_map(|(key, it)| Some((it.priority(now)?, key)));
+        BTreeSet::from_iter(due)
+            .into_iter()
+            .map(|(_, key)| key.clone())
+            .collect()
     }
 
-    /// Takes a diagnosis of each job of a group. Each change comes with the place of its opinion.
-    pub(super) fn judge(
-        &mut self,
-        now: Instant,
-        key: &Key,
-        opinions: impl Iterator<Item = Opinion>,
-    ) -> Vec<(usize, Change)> {
-        let (group, mut changes) = (self.groups.entry(key.clone()).or_default(), Vec::new());
-        for (at, opinion) in opinions.enumerate() {
-            if !is_current(&group.ranks, &opinion.processes, now) {
-                continue;
-            }
-            let is_its = |case: &Case| !case.processes.is_disjoint(&opinion.processes);
-            let place = group.cases.iter().position(is_its).unwrap_or_else(|| {
-                group.cases.push(Case::default());
-                group.cases.len() - 1
-            });
-            let changed = group.cases[place].judge(now, &opinion, self.rules.grace);
-            changes.extend(changed.into_iter().map(|change| (at, change)));
-        }
-        let has = |sign| group.ranks.values().any(|rank| rank.sign == sign);
-        let is_unexplained = has(Sign::Still) && group.alerts().next().is_none();
-        let is_unsettled = is_unexplained || group.cases.iter().any(Case::is_unsettled);
-        let runs = group.ranks.values().any(|rank| rank.sign.runs());
-        group.is_postponed = false;
-        match is_unsettled {
-            true if runs => group.try_again(now, &self.rules),
-            _ => {
-                (group.due, group.is_urgent, group.pause) = (
-                    runs.then(|| now + self.rules.interval),
-                    false,
-                    Duration::ZERO,
-                )
-            }
-        }
-        changes
-    }
-
-    /// Takes the news that a group could not be diagnosed. Returns whether it could be the time before.
-    pub(super) fn postpone(&mut self, now: Instant, key: &Key) -> bool {
-        let group = self.groups.entry(key.clone()).or_default();
-        group.try_again(now, &self.rules);
-        !std::mem::replace(&mut group.is_postponed, true)
+    /// One that is [`due`](Self::due).
+    pub(super) fn group(&mut self, key: &Key) -> &mut Group {
+        self.groups
+            .get_mut(key)
+            .expect("only a roll call removes a group")
     }
 
     pub(super) fn alerts(&self) -> impl Iterator<Item = &Alert> {
@@ -170,75 +72,20 @@ impl Board {
 
     /// How many groups have a rank that runs.
     pub(super) fn running(&self) -> usize {
-        let runs = |group: &&Group| group.ranks.values().any(|rank| rank.sign.runs());
-        self.groups.values().filter(runs).count()
+        self.groups.values().filter(|it| it.runs()).count()
     }
-}
-
-impl Group {
-    fn alerts(&self) -> impl Iterator<Item = &Alert> {
-        self.cases.iter().flat_map(Case::alerts)
-    }
-
-    fn hear(&mut self, now: Instant, pulse: &Pulse, is_heard: bool, rules: &Rules) {
-        let sign = Sign::of(pulse, is_heard, rules.grace);
-        let before = self.ranks.get(&pulse.process).copied();
-        let ago = Duration::try_from_secs_f64(pulse.silent).unwrap_or_default();
-        let expiry = match (sign, before) {
-            (Sign::Ended | Sign::Unheard, Some(before)) => before.expiry,
-            (Sign::Ended, None) => now + rules.linger.saturating_sub(ago),
-            _ => now + rules.linger,
-        };
-        let is_listed = true;
-        self.ranks.insert(
-            pulse.process,
-            Rank {
-                sign,
-                expiry,
-                is_listed,
-            },
-        );
-        if before.map(|it| it.sign) == Some(sign) || expiry <= now {
-            return;
-        }
-        let wait = match sign {
-            Sign::Working if before.is_none() || self.alerts().next().is_none() => None,
-            // Its launcher is about to end the others.
-            Sign::Ended => Some(ROUND / 2),
-            _ => Some(Duration::ZERO),
-        };
-        let due = now + wait.unwrap_or(rules.interval);
-        self.due = Some(self.due.map_or(due, |known| known.min(due)));
-        if wait.is_some() {
-            (self.is_urgent, self.pause) = (true, Duration::ZERO);
-        }
-    }
-
-    fn try_again(&mut self, now: Instant, rules: &Rules) {
-        self.pause = (self.pause * 2).max(ROUND / 2).min(rules.interval);
-        (self.due, self.is_urgent) = (Some(now + self.pause), self.pause < rules.interval);
-    }
-}
-
-/// Whether any of these processes runs, or ran lately enough.
-fn is_current<'a>(
-    ranks: &BTreeMap<u64, Rank>,
-    processes: impl IntoIterator<Item = &'a u64>,
-    now: Instant,
-) -> bool {
-    let mut known = processes
-        .into_iter()
-        .filter_map(|process| ranks.get(process));
-    known.any(|rank| rank.sign.runs() || now < rank.expiry)
 }
 
 #[cfg(test)]
 mod tests {
-    use fabtrace_diagnose::Kind;
+    use std::time::Duration;
+
+    use fabtrace_diagnose::{Kind, Pulse};
     use fabtrace_records::Liveness;
 
     use super::super::case::tests::opinion;
     use super::*;
+    use crate::fleet::Hearing;
 
     struct Rig(Board, Instant);
 
@@ -272,13 +119,25 @@ mod tests {
                 silent,
                 ..Pulse::default()
             };
-            let expired = self.0.hear(now, [(&pulse, true)].into_iter()).len();
+            let expired = self
+                .0
+                .hear(
+                    now,
+                    [Heard {
+                        pulse: &pulse,
+                        node: "n",
+                        hearing: Hearing::Answered,
+                    }]
+                    .into_iter(),
+                )
+                .len();
             let due = self.0.due(now);
             for key in &due {
                 let found = Vec::from_iter(found.map(|kind| (kind, Some(0))));
                 let ended = if pulse.has_ended() { 4 } else { 0 };
                 self.0
-                    .judge(now, key, [opinion(&found, still, ended)].into_iter());
+                    .group(key)
+                    .judge(now, vec![opinion(&found, still, ended)]);
             }
             (expired, !due.is_empty())
         }
@@ -325,5 +184,36 @@ mod tests {
         let mut rig = Rig::new();
         let round = |second| rig.round(second, Liveness::Dead, 500.0, Some(Kind::Died));
         assert!((0..100).map(round).all(|seen| seen == (0, false)));
+    }
+
+    #[test]
+    fn a_job_that_vanishes_with_its_only_host_is_a_finding_unless_the_host_is_up() {
+        for (hearing, stands) in [(Hearing::Lost, 10..110), (Hearing::Absent, 0..0)] {
+            let (Rig(mut board, start), pulse) = (Rig::new(), &Pulse::default());
+            let mut standing = Vec::new();
+            for second in (0..200).step_by(2) {
+                let now = start + Duration::from_secs(second);
+                let hearing = if second == 0 {
+                    Hearing::Answered
+                } else {
+                    hearing
+                };
+                board.hear(
+                    now,
+                    [Heard {
+                        pulse,
+                        node: "n",
+                        hearing,
+                    }]
+                    .into_iter(),
+                );
+                for key in board.due(now) {
+                    board.group(&key).judge(now, Vec::new());
+                }
+                let blamed = board.alerts().filter(|it| it.node.as_deref() == Some("n"));
+                standing.extend(blamed.map(|_| second));
+            }
+            assert_eq!(standing, Vec::from_iter(stands.step_by(2)));
+        }
     }
 }

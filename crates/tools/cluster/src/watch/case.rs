@@ -38,6 +38,9 @@ pub(super) struct Opinion {
     /// How many of its processes have ended, and how many are not on record.
     pub(super) ended: usize,
     pub(super) missing: usize,
+    pub(super) was_cancelled: bool,
+    /// For how long the agents of the missing ones have been silent, and whether their hosts are too.
+    pub(super) unheard: (Duration, bool),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -51,6 +54,8 @@ pub(super) struct Case {
     pub(super) processes: BTreeSet<u64>,
     /// Why the job stopped.
     stop: Option<Alert>,
+    /// A job may run on from this, and never gets over it.
+    mismatch: Option<Alert>,
     /// What slows it.
     slow: Vec<Slowness>,
     /// Whether the last diagnosis had a finding that was too young.
@@ -76,8 +81,9 @@ impl Alert {
             host: text(&culprit.host),
             rank: culprit.rank,
             nic: text(&culprit.nic),
-            node: text(&culprit.node),
-            pod: text(&culprit.pod),
+            // Of two ends that may each be at fault, neither is to be drained.
+            node: text(&culprit.node).filter(|_| culprit.far_end.is_none()),
+            pod: text(&culprit.pod).filter(|_| culprit.far_end.is_none()),
             summary: printable(&finding.summary),
         }
     }
@@ -104,8 +110,9 @@ impl Alert {
     }
 
     /// Whether it says more than `standing`, or puts that right.
-    fn supersedes(&self, standing: &Self) -> bool {
+    fn supersedes(&self, standing: &Self, is_whole: bool) -> bool {
         match self.kind {
+            _ if standing.kind == Kind::NoRecord && is_whole => true,
             Kind::CannotTell => false,
             _ if standing.kind == Kind::CannotTell => true,
             Kind::NoRecord => false,
@@ -126,6 +133,8 @@ impl Opinion {
             quiet: report.quiet,
             ended: report.ended,
             missing: report.missing,
+            was_cancelled: report.was_cancelled,
+            unheard: Default::default(),
         }
     }
 
@@ -136,10 +145,17 @@ impl Opinion {
     fn is_ripe(&self, kind: Kind, grace: Duration) -> bool {
         let has_stood = |time: Duration| self.quiet >= time.as_secs_f64();
         match kind {
-            Kind::Mismatch => true,
+            Kind::Died | Kind::Failed if self.was_cancelled => {
+                !self.has_ended() && has_stood(grace)
+            }
             Kind::Died | Kind::Failed => self.has_ended() || has_stood(grace.min(AFTER_FAILURE)),
             // That is how a job looks that was cancelled. One that still runs may yet show its culprit.
             Kind::CannotTell => !self.has_ended() && has_stood(grace.saturating_mul(2)),
+            // An agent that is being restarted is no lost host.
+            Kind::NoRecord => {
+                let (time, is_lost) = self.unheard;
+                time >= grace && (has_stood(grace) || (is_lost && self.has_ended()))
+            }
             _ => has_stood(grace),
         }
     }
@@ -148,7 +164,14 @@ impl Opinion {
 impl Case {
     pub(super) fn alerts(&self) -> impl Iterator<Item = &Alert> {
         let slow = self.slow.iter().filter(|it| it.is_raised);
-        self.stop.iter().chain(slow.map(|it| &it.alert))
+        self.stop
+            .iter()
+            .chain(&self.mismatch)
+            .chain(slow.map(|it| &it.alert))
+    }
+
+    pub(super) fn explains_a_stall(&self) -> bool {
+        self.stop.is_some() || self.mismatch.is_some()
     }
 
     /// Whether another diagnosis soon may settle something.
@@ -163,28 +186,36 @@ impl Case {
         grace: Duration,
     ) -> Vec<Change> {
         self.processes.extend(&opinion.processes);
-        let stop = opinion.alerts.iter().find(|it| it.kind.stops_the_job());
+        let mismatch = opinion.alerts.iter().find(|it| it.kind == Kind::Mismatch);
+        let stop =
+            (opinion.alerts.iter()).find(|it| it.kind.stops_the_job() && it.kind != Kind::Mismatch);
         let works = opinion.quiet < grace.as_secs_f64() && !opinion.has_ended();
         let mut changes = Vec::new();
         self.is_ripening = false;
+        let new_mismatch = mismatch.filter(|_| self.mismatch.is_none());
         match (stop, &self.stop) {
-            (None, _) if works => changes.extend(self.stop.take().map(Change::Cleared)),
+            (None, _) if works || new_mismatch.is_some() => {
+                changes.extend(self.stop.take().map(Change::Cleared))
+            }
             (None, _) => {}
             // Once ranks give up, the record shows less than it did.
             (Some(_), Some(standing)) if opinion.ended > 0 && standing.kind != Kind::CannotTell => {
             }
-            (Some(new), Some(standing)) if !new.supersedes(standing) => {}
+            (Some(new), Some(standing)) if !new.supersedes(standing, opinion.missing == 0) => {}
             (Some(new), _) if opinion.is_ripe(new.kind, grace) => {
                 changes.extend(self.stop.replace(new.clone()).map(Change::Cleared));
                 changes.push(Change::Raised(new.clone()));
             }
-            (Some(_), _) => self.is_ripening = !opinion.has_ended(),
+            (Some(_), _) => self.is_ripening = !opinion.has_ended() || opinion.unheard.1,
+        }
+        if let Some(mismatch) = new_mismatch {
+            self.mismatch = Some(mismatch.clone());
+            changes.push(Change::Raised(mismatch.clone()));
         }
         // Slowness is not looked for in a job that has stopped, and a missing rank may be the slow one.
-        let has_stopped = stop.is_some_and(|it| it.kind != Kind::Mismatch);
         if opinion.has_ended() {
             self.slow.retain(|it| it.is_raised);
-        } else if works && !has_stopped && opinion.missing == 0 {
+        } else if works && stop.is_none() && opinion.missing == 0 {
             self.judge_slowness(now, opinion, grace, &mut changes);
         }
         changes
@@ -258,7 +289,9 @@ pub(super) mod tests {
             alerts: found.iter().map(alert).collect(),
             quiet,
             ended,
-            missing: 0,
+            missing: usize::from(found.iter().any(|&(kind, _)| kind == NoRecord)),
+            was_cancelled: false,
+            unheard: (Duration::from_secs_f64(quiet), false),
         }
     }
 
@@ -269,7 +302,9 @@ pub(super) mod tests {
             Change::Raised(it) => format!("+{} {}", it.kind.name(), it.rank.unwrap_or(-1)),
             Change::Cleared(it) => format!("-{} {}", it.kind.name(), it.rank.unwrap_or(-1)),
         };
-        let judge = |(at, opinion)| case.judge(start + Duration::from_secs(6 * at), opinion, GRACE);
+        let judge = |(at, opinion): (u64, _)| {
+            case.judge(start + Duration::from_secs(6 * at), opinion, GRACE)
+        };
         let changes = (0..).zip(opinions).map(judge);
         changes
             .map(|all| Vec::from_iter(all.iter().map(tell)).join(", "))
@@ -299,7 +334,10 @@ pub(super) mod tests {
     fn a_fault_keeps_its_first_labels_while_it_unfolds() {
         let told = story(&[
             opinion(&[(NoRecord, Some(2))], 11.0, 0),
-            opinion(&[(Died, Some(2))], 1.0, 0),
+            Opinion {
+                missing: 1,
+                ..opinion(&[(Died, Some(2))], 30.0, 0)
+            },
             opinion(&[(NoRecord, Some(1))], 30.0, 0),
             opinion(&[(Died, Some(0))], 30.0, 1),
             opinion(&[], 0.0, 4),
@@ -332,6 +370,43 @@ pub(super) mod tests {
         let death = |quiet, ended| opinion(&[(Died, Some(2))], quiet, ended);
         assert_eq!(story(&[death(1.0, 1), death(5.0, 1)]), ["", "+died 2"]);
         assert_eq!(story(&[death(0.0, 4)]), ["+died 2"]);
+    }
+
+    #[test]
+    fn a_host_is_blamed_for_its_silence_only_after_the_grace_and_until_it_answers() {
+        let silent = |seconds, is_lost, quiet, ended| Opinion {
+            unheard: (Duration::from_secs(seconds), is_lost),
+            ..opinion(&[(NoRecord, Some(1))], quiet, ended)
+        };
+        let back = opinion(&[(CannotTell, None)], 99.0, 0);
+        let told = story(&[silent(2, true, 60.0, 0), silent(10, true, 68.0, 0), back]);
+        assert_eq!(told, ["", "+no_record 1", "-no_record 1, +cannot_tell -1"]);
+        // The others were ended soon after it. Only a host that is gone can be why.
+        assert_eq!(
+            story(&[silent(10, false, 2.0, 4), silent(10, true, 2.0, 4)]),
+            ["", "+no_record 1"]
+        );
+    }
+
+    #[test]
+    fn a_rank_that_was_asked_to_end_is_a_finding_only_if_the_rest_hang() {
+        let asked = |quiet, ended| Opinion {
+            was_cancelled: true,
+            ..opinion(&[(Died, Some(2))], quiet, ended)
+        };
+        assert_eq!(story(&[asked(6.0, 1), asked(7.0, 4)]), ["", ""]);
+        assert_eq!(story(&[asked(6.0, 1), asked(12.0, 1)]), ["", "+died 2"]);
+    }
+
+    #[test]
+    fn a_mismatch_that_the_job_runs_on_from_stands_beside_later_faults() {
+        let wrong = opinion(&[(Mismatch, Some(2))], 0.0, 0);
+        let stuck = opinion(&[(NeverPosted, Some(2)), (Mismatch, Some(2))], 10.0, 0);
+        let told = story(&[wrong.clone(), stuck, wrong, opinion(&[], 0.0, 0)]);
+        assert_eq!(
+            told,
+            ["+mismatch 2", "+never_posted 2", "-never_posted 2", ""]
+        );
     }
 
     #[test]

@@ -27,11 +27,7 @@ pub(super) fn save(
 ) -> io::Result<PathBuf> {
     let job = alert.job_id.as_deref().unwrap_or("job");
     let job = job.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-    let name = format!(
-        "{PREFIX}{:.3}-{job}-{}",
-        super::log::now(),
-        alert.kind.name()
-    );
+    let name = format!("{PREFIX}{:.3}-{job}-{}", crate::now(), alert.kind.name());
     let folder = std::path::absolute(dir.join(name))?;
     prune(dir);
     let write = || {

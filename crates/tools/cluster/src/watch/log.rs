@@ -2,7 +2,6 @@
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
-use std::time::SystemTime;
 
 use serde::Serialize;
 
@@ -50,19 +49,10 @@ impl Line<'_> {
             line: &'a Line<'a>,
         }
         if let Ok(line) = serde_json::to_string(&Dated {
-            time: now(),
+            time: crate::now(),
             line: self,
         }) {
             let _ = writeln!(io::stdout(), "{line}");
         }
     }
-}
-
-/// Seconds since 1970, to the millisecond.
-pub(super) fn now() -> f64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_millis() as f64
-        / 1e3
 }

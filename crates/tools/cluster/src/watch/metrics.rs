@@ -35,7 +35,7 @@ impl Metrics {
     pub(super) fn show<'a>(
         &self,
         alerts: impl Iterator<Item = &'a Alert>,
-        [answering, silent]: [usize; 2],
+        agents: [(&'static str, usize); 4],
         jobs: usize,
     ) {
         let recorder = PrometheusBuilder::new().build_recorder();
@@ -49,8 +49,14 @@ impl Metrics {
                 gauge!("fabtrace_finding", &labels).set(1.0);
             }
             describe_gauge!("fabtrace_watch_agents", "Agents, by whether they answer.");
-            gauge!("fabtrace_watch_agents", "state" => "answering").set(answering as f64);
-            gauge!("fabtrace_watch_agents", "state" => "silent").set(silent as f64);
+            for (state, count) in agents {
+                gauge!("fabtrace_watch_agents", "state" => state).set(count as f64);
+            }
+            describe_gauge!(
+                "fabtrace_watch_timestamp_seconds",
+                "When this was last worked out."
+            );
+            gauge!("fabtrace_watch_timestamp_seconds").set(crate::now());
             describe_gauge!(
                 "fabtrace_watch_jobs",
                 "Jobs that run, by their users and ids."

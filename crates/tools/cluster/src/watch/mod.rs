@@ -1,7 +1,7 @@
 //! Diagnoses every job of a cluster, again and again.
 //!
-//! Each round calls the roll, which costs the agents little. The `board` says which jobs are due a
-//! diagnosis, and each job's `case` turns those into findings that are raised once and cleared once.
+//! Each round calls the roll, which costs the agents little. The `board` sorts the ranks into
+//! groups, each `group` says when it is due a diagnosis, and each job's `case` turns those into findings that are raised once and cleared once.
 //! A change is logged, shown in the `metrics`, and followed by saved `evidence` and the operator's
 //! `command`.
 
@@ -9,6 +9,7 @@ mod board;
 mod case;
 mod command;
 mod evidence;
+mod group;
 mod log;
 mod metrics;
 
@@ -28,12 +29,15 @@ use self::case::{Change, Opinion};
 use self::command::Runner;
 use self::log::Line;
 use self::metrics::Metrics;
+use crate::fleet::{Heard, Hearing};
 use crate::{Error, Fleet};
 
 /// The time from one roll call to the next.
 const ROUND: Duration = Duration::from_secs(2);
-/// Slowness is judged over this many intervals, and over at least this long.
-const RECENT: (u32, Duration) = (10, Duration::from_secs(30));
+/// Slowness is judged over the grace, and over at least this long.
+const RECENT: Duration = Duration::from_secs(30);
+/// How often an agent that answers the roll call is asked for its summaries, before we do without.
+const ATTEMPTS: u32 = 3;
 
 /// When a fault is a finding, and for how long.
 #[derive(Debug, Clone, Copy)]
@@ -78,7 +82,7 @@ pub fn run(
     let mut watch = Watch {
         fleet,
         board: Board::new(rules),
-        recent: rules.interval.saturating_mul(RECENT.0).max(RECENT.1),
+        recent: rules.grace.max(RECENT),
         dir: actions.dir,
         runner: Runner::start(actions.command)?,
         metrics: Metrics::serve(server)?,
@@ -98,7 +102,17 @@ impl Watch {
         let _ = self.fleet.call_roll();
         self.log_agents();
         let began = Instant::now();
-        for alert in self.board.hear(began, self.fleet.pulses()) {
+        // If most hosts are out of reach, the fault is likely to be on our side.
+        let is_cut_off = self.fleet.count(Hearing::Lost)
+            > self.fleet.count(Hearing::Answered) + self.fleet.count(Hearing::Absent);
+        let ranks = self.fleet.ranks().map(|heard| match heard.hearing {
+            Hearing::Lost if is_cut_off => Heard {
+                hearing: Hearing::Unusable,
+                ..heard
+            },
+            _ => heard,
+        });
+        for alert in self.board.hear(began, ranks) {
             Line::Cleared(&alert).write();
         }
         self.show();
@@ -130,32 +144,36 @@ impl Watch {
             job_id: Some(job_id.clone()),
             user: Some(user),
         });
+        let group = self.board.group(key);
+        let diagnose = AssertUnwindSafe(|| gathered.collection.diagnose_all(self.recent));
         // An agent that is only busy must not make its host look lost.
         let reports = match gathered.failed.first() {
-            Some(silence) => Err(silence.sentence()),
-            None => catch_unwind(AssertUnwindSafe(|| {
-                gathered.collection.diagnose_all(self.recent)
-            }))
-            .map_err(|_| "The diagnosis failed.".to_owned()),
+            Some(silence) if group.failures < ATTEMPTS => Err(silence.sentence()),
+            _ => catch_unwind(diagnose).map_err(|_| "The diagnosis failed.".to_owned()),
         };
         let reports = match reports {
             Ok(reports) => reports,
             Err(why) => {
-                if self.board.postpone(Instant::now(), key) {
+                if group.failures == 0 {
                     Line::Undiagnosed { job_id, why: &why }.write();
                 }
-                return;
+                group.failures = group.failures.saturating_add(1);
+                return group.try_again(Instant::now());
             }
         };
-        let opinions = reports.iter().map(Opinion::of);
-        let changes = self.board.judge(Instant::now(), key, opinions);
+        if gathered.failed.is_empty() {
+            group.failures = 0;
+        }
+        let changes = group.judge(Instant::now(), reports.iter().map(Opinion::of).collect());
         self.show();
         for (at, change) in changes {
             match change {
                 Change::Cleared(alert) => Line::Cleared(&alert).write(),
                 Change::Raised(alert) => {
-                    let saved = evidence::save(&self.dir, &alert, &reports[at], &gathered.files);
-                    let (evidence, error) = (saved.as_deref().ok(), saved.as_ref().err());
+                    let save = |report| evidence::save(&self.dir, &alert, report, &gathered.files);
+                    let saved = reports.get(at).map(save).transpose();
+                    let evidence = saved.as_ref().ok().and_then(Option::as_deref);
+                    let error = saved.as_ref().err();
                     Line::Raised {
                         alert: &alert,
                         evidence: evidence.map(|it| it.display().to_string()),
@@ -169,7 +187,13 @@ impl Watch {
     }
 
     fn show(&self) {
-        let agents = [self.fleet.answers(), self.silent.len()];
+        let agents = [
+            ("answering", Hearing::Answered),
+            ("absent", Hearing::Absent),
+            ("unusable", Hearing::Unusable),
+            ("lost", Hearing::Lost),
+        ];
+        let agents = agents.map(|(state, hearing)| (state, self.fleet.count(hearing)));
         self.metrics
             .show(self.board.alerts(), agents, self.board.running());
     }

@@ -106,6 +106,6 @@ impl Prepared {
             io::stderr(),
             "fabtrace: the agent of {node} listens on {address}"
         );
-        Agent::start(server, node, scope)
+        Ok(Agent::start(server, node, scope))
     }
 }

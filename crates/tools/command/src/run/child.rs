@@ -1,9 +1,10 @@
 //! Runs a command so that whoever started us can treat us as that command.
 
-use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
+use std::time::Duration;
+use std::{io, ptr};
 
 use libc::{SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int};
 use rustix::process::{
@@ -83,6 +84,16 @@ impl Child {
         while let Some(orphan) = next_ended().filter(is_orphan) {
             let _ = waitid(WaitId::Pid(orphan), WaitIdOptions::EXITED);
         }
+    }
+
+    /// Waits that long, unless a signal asks for our end.
+    pub(super) fn is_asked_to_end_within(&self, time: Duration) -> bool {
+        let time = libc::timespec {
+            tv_sec: time.as_secs().cast_signed(),
+            tv_nsec: time.subsec_nanos().into(),
+        };
+        // SAFETY: the set and the time are initialised, and no details are asked for.
+        unsafe { libc::sigtimedwait(&set_of(ENDING), ptr::null_mut(), &time) > 0 }
     }
 
     pub(super) fn reap(mut self) -> io::Result<ExitStatus> {

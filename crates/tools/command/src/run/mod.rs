@@ -9,9 +9,10 @@ mod watch;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use fabtrace_agent::Scope;
+use anyhow::Context;
+use fabtrace_agent::{Agent, Scope};
 use fabtrace_examine::Lookout;
 use fabtrace_settings::Loaded;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -25,6 +26,9 @@ use watch::Watch;
 
 /// How long a signal waits for the ranks' stacks, and our own end for their clues.
 const LOOKOUT_LIMIT: Duration = Duration::from_secs(4);
+
+/// The longest that an agent outlives its job, and one that has failed.
+const STAY: (Duration, Duration) = (Duration::from_secs(4), Duration::from_secs(12));
 
 /// Run a job over fabtrace, and say what went wrong if it fails
 ///
@@ -97,22 +101,20 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let watch = Watch::start(evidence.launch().clone());
     let lookout = Lookout::start(evidence.launch().clone());
-    // Another launch on this host may have the port, and then its agent serves these ranks too.
     let scope = Scope::Folder(evidence.launch().run_dir.clone());
-    let agent = agent
-        .map(|it| it.start(scope))
-        .transpose()
-        .unwrap_or_else(|error| {
-            or_warn(Err(
-                anyhow::Error::new(error).context("the job runs with no agent of its own")
-            ));
-            None
-        });
+    let agent = agent.and_then(|agent| {
+        let started = agent
+            .start(scope)
+            .context("the job runs with no agent of its own");
+        started.map_err(|error| or_warn(Err(error))).ok()
+    });
+    let mut was_asked_to_end = false;
     let is_success = loop {
         match child.wait()? {
             Waited::Ended { is_success } => break is_success,
             // A job that hangs ends this way, and its ranks may tidy their files away.
             Waited::AskedToEnd(signal) => {
+                was_asked_to_end = true;
                 lookout.look_now(LOOKOUT_LIMIT);
                 let copies = evidence.copy();
                 child.pass_on(&signal);
@@ -125,15 +127,33 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     if !is_success {
         watch.finish();
         or_warn(evidence.explain(&mut io::stderr()));
-        if let Some(time) = agent.and_then(|it| it.last_call()) {
-            let _ = writeln!(
-                io::stderr(),
-                "fabtrace: the agent stays for {time:?}, for `fabtrace watch`"
-            );
-            std::thread::sleep(time);
-        }
+    }
+    if let Some(agent) = agent {
+        stay_for_watch(&agent, &child, !is_success && !was_asked_to_end);
     }
     child::exit_like(child.reap()?)
+}
+
+/// An agent that just vanished would make its host look lost. It stays until a watch has heard of the
+/// ranks' end, and after a failure until that has its verdict. A signal ends the stay.
+fn stay_for_watch(agent: &Agent, child: &Child, has_failed: bool) {
+    let (ended, limit) = (Instant::now(), if has_failed { STAY.1 } else { STAY.0 });
+    if has_failed && agent.last_answer().is_some() {
+        let _ = writeln!(
+            io::stderr(),
+            "fabtrace: the agent stays for {limit:?}, for `fabtrace watch`"
+        );
+    }
+    let is_awaited = || {
+        agent
+            .last_answer()
+            .is_some_and(|at| has_failed || at < ended)
+    };
+    while is_awaited() && ended.elapsed() < limit && !child.is_asked_to_end_within(STAY.0 / 16) {}
+    // The last answer is still on its way.
+    if agent.last_answer().is_some() {
+        child.is_asked_to_end_within(STAY.0 / 16);
+    }
 }
 
 /// The transport takes descriptors for each peer, and the usual soft limit is 1,024. Some programs

@@ -16,6 +16,7 @@ const FROZEN_SECONDS: f64 = 5.0;
 pub(super) struct View {
     pub(super) ranks: Vec<Rank>,
     /// A sentence on each agent that gave nothing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(super) notes: Vec<String>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::os::unix::process::ExitStatusExt;
 
 use fabtrace_records::{Liveness, Recording};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
@@ -165,4 +166,58 @@ fn jobs_are_shown_and_chosen_by_their_ids() {
             "{done:?}"
         );
     }
+}
+
+#[test]
+fn a_launch_with_an_agent_serves_its_ranks_and_gives_no_verdict_on_part_of_a_job() {
+    let (program, sandbox) = (trainer::program(), Sandbox::new());
+    let run = [
+        &support::command().display().to_string(),
+        "run",
+        "--agent",
+        "--listen=127.0.0.1:0",
+        "--",
+    ]
+    .map(str::to_owned);
+    let mut job = trainer::job(&program, "7", 2).wrap(0, &run).start();
+    trainer::warm_up(&mut job);
+    let log = job.rank(0).stderr();
+    let address = log
+        .split_once("listens on ")
+        .unwrap()
+        .1
+        .lines()
+        .next()
+        .unwrap()
+        .to_owned();
+    let ask = || Child::run(&mut sandbox.fabtrace(&["diagnose", "--agents", &address])).stdout;
+    assert!(ask().starts_with("Healthy"));
+    order(&job, 0, "die");
+    wait_until("the launch to stay", || {
+        job.rank(0).stderr().contains("the agent stays")
+    });
+    wait_until("the verdict", || ask().starts_with("Rank 0 "));
+    // A signal cuts the stay short, and the status is still the job's.
+    job.rank(0).signal(Signal::TERM);
+    let done = job.rank(0).finish();
+    assert_eq!(done.status.signal(), Some(Signal::KILL.as_raw()));
+    assert!(
+        done.stderr
+            .contains("the records of 1 of the job's 2 ranks, which give no verdict"),
+        "{done:?}"
+    );
+}
+
+#[test]
+fn a_rank_that_gives_its_file_up_and_exits_between_two_looks_has_not_died() {
+    let mut job = trainer::job(&trainer::program(), "7", 2).start();
+    trainer::warm_up(&mut job);
+    let mut agent = Agent::start(&job, &[]);
+    wait_until("the ranks", || agent.ranks().len() == 2);
+    agent.process.signal(Signal::STOP);
+    Child::run(&mut job.fabtrace(&["ctl", "off", "recorder"])).success();
+    order(&job, 0, "leave");
+    job.succeed();
+    agent.process.signal(Signal::CONT);
+    wait_until("the agent to forget them", || agent.ranks().is_empty());
 }

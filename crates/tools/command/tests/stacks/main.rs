@@ -246,3 +246,24 @@ fn where_ptrace_is_forbidden_one_note_says_what_to_allow() {
     let note = note.as_str().unwrap();
     assert!(note.contains("ranks 0-3: ptrace is forbidden") && note.contains("SYS_PTRACE"));
 }
+
+#[test]
+fn an_agent_takes_the_stacks_of_ranks_that_stall_and_keeps_them() {
+    let Some(rig) = Rig::new() else { return };
+    // With its mark gone, `run` takes these ranks for another launch's, and leaves them alone.
+    let job = Child::spawn(&mut rig.command(
+        &["--profiler-only", "env", "FABTRACE_RUN_ID=other"],
+        "loader",
+    ));
+    let agent = Child::spawn(&mut rig.sandbox.fabtrace(&["agent", "--listen=127.0.0.1:0"]));
+    wait_until("the agent", || agent.stderr().ends_with('\n'));
+    let address = format!(
+        "--agents={}",
+        agent.stderr().split_whitespace().last().unwrap()
+    );
+    let stack = || rig.report(&[&address])["findings"][0]["culprit"]["stack"][0].clone();
+    wait_until("the stack", || stack() == frame("next_batch", "loader"));
+    rig.kill(job);
+    assert_eq!(stack(), frame("next_batch", "loader"));
+    assert_eq!(Rig::clues(&rig.sandbox.run_dir()), [""; 0]);
+}

@@ -59,7 +59,7 @@ impl Rig {
     pub(crate) fn wrapped(&self, wrapper: &[&str], flags: &[&str], fault: &str) -> Command {
         let mut command = self.sandbox.command("env");
         (command.args(wrapper).arg(support::command()))
-            .args(["run"].iter().chain(flags).chain(&["--"]))
+            .args(["run"].iter().chain(flags))
             .args([&self.python, &source("train.py")])
             .args([fault, "board"])
             .env("PYTHONPATH", self.sandbox.path().join("site-packages"))
