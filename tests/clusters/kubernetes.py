@@ -57,13 +57,24 @@ def apply():
     sh("kubectl create secret generic fabtrace-token --namespace=fabtrace --from-file=token")
     agent, watch = pods("fabtrace", 2)
     assert agent["spec"]["hostPID"]
-    for namespace, service, count in [("fabtrace", "fabtrace-agents", 1), ("fabtrace", "fabtrace-watch", 1), ("users", "train", 2)]:
+    for namespace, service, count in [
+        ("fabtrace", "fabtrace-agents", 1),
+        ("fabtrace", "fabtrace-watch", 1),
+        ("users", "train", 2),
+    ]:
         pods(namespace, 2)
-        spec = json.loads(sh(f"kubectl get service {service} --namespace={namespace} -o json"))["spec"]
+        spec = json.loads(sh(f"kubectl get service {service} --namespace={namespace} -o json"))[
+            "spec"
+        ]
         selector = ",".join(map("=".join, spec["selector"].items()))
-        assert len(sh(f"kubectl get pods --namespace={namespace} -l {selector} -o name").split()) == count
+        assert (
+            len(sh(f"kubectl get pods --namespace={namespace} -l {selector} -o name").split())
+            == count
+        )
     # Only the agent needs more than the strictest standard allows.
-    said = sh("kubectl label --dry-run=server --overwrite ns fabtrace pod-security.kubernetes.io/enforce=restricted")
+    said = sh(
+        "kubectl label --dry-run=server --overwrite ns fabtrace pod-security.kubernetes.io/enforce=restricted"
+    )
     assert "fabtrace-agent" in said and "fabtrace-watch" not in said, said
     return agent["spec"]["containers"][0], watch["spec"]["containers"][0]
 

@@ -81,7 +81,9 @@ def diagnose(flags):
 def assert_names_the_loader(report):
     finding = report["findings"][0]
     culprit = finding["culprit"]
-    assert (finding["kind"], culprit["rank"], culprit["host"]) == ("never_posted", 3, "gpu02"), report
+    assert (finding["kind"], culprit["rank"], culprit["host"]) == ("never_posted", 3, "gpu02"), (
+        report
+    )
     assert culprit["stack"][0]["function"] == "next_batch", report
 
 
@@ -145,7 +147,9 @@ def main():
         install(dist)
         shutil.copy(REPOSITORY / "examples/slurm.sbatch", ".")
         sh("install -d -m 1777 fabtrace")
-        os.environ.update(SLURM_CONF=f"{Path.cwd()}/slurm.conf", FABTRACE_SINKS="recorder,prometheus")
+        os.environ.update(
+            SLURM_CONF=f"{Path.cwd()}/slurm.conf", FABTRACE_SINKS="recorder,prometheus"
+        )
         os.environ.update(FI_TCP_IFACE="eth0", FI_NET_IFACE="eth0")
         check(boot())
     print("passed")

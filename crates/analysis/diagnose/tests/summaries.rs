@@ -8,7 +8,7 @@ use fabtrace_clues::Clues;
 use fabtrace_diagnose::{
     Collection, Kind, Options, Packed, Place, Pulse, Refusal, Report, Silence,
 };
-use fabtrace_records::Recording;
+use fabtrace_records::{Ending, Recording};
 use miniz_oxide::deflate::compress_to_vec_zlib;
 use miniz_oxide::inflate::decompress_to_vec_zlib;
 
@@ -165,6 +165,26 @@ fn one_users_records_have_no_say_in_the_job_of_another() {
     reports.retain(|report| report.processes.len() == 4);
     let alone = diagnose(ranks.iter().map(|it| pack(it, 1000)));
     assert_eq!(reports[0].findings, alone.findings);
+}
+
+#[test]
+fn a_job_is_cancelled_only_if_its_culprit_was_asked_to_end() {
+    let sigterm = |wall_ns| {
+        Some(Ending {
+            wall_ns,
+            status: Some(15),
+        })
+    };
+    let mut ranks = recordings(&path("samples/one-host-ddp-exception"));
+    // The end of a rank that exits is not always seen, and its launcher ends the others.
+    ranks[2].moment.ending = None;
+    let report = diagnose(ranks.iter().map(|it| pack(it, 0)));
+    assert_eq!(
+        (report.findings[0].culprit.rank, report.was_cancelled),
+        (Some(2), false)
+    );
+    ranks[2].moment.ending = sigterm(ranks[2].moment.heartbeat_wall_ns);
+    assert!(diagnose(ranks.iter().map(|it| pack(it, 0))).was_cancelled);
 }
 
 #[test]

@@ -5,7 +5,7 @@
 //! takes the server's requests in turn, so the agent holds one whole record at a time. The [`api`] is
 //! what goes over the wire.
 //!
-//! An agent only reads. It writes no file, sends no signal and stops no process.
+//! An agent only reads. It writes no file, and neither signals nor stops a rank.
 
 #![forbid(unsafe_code)]
 
@@ -15,7 +15,10 @@ mod process;
 mod rank;
 mod ranks;
 mod search;
+mod visitor;
 
+use std::ffi::OsString;
+use std::io::Write;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -51,14 +54,15 @@ pub struct Agent {
 type Order = (Question, oneshot::Sender<Reply>);
 
 impl Agent {
-    /// Serves the ranks in `scope`, as those of the machine `node`.
-    pub fn start(server: Server, node: String, scope: Scope) -> Self {
+    /// Serves the ranks in `scope`, as those of the machine `node`. `helper` is a program and its
+    /// arguments that calls [`help`]. If it is empty, the agent has only the clues of `fabtrace run`.
+    pub fn start(server: Server, node: String, scope: Scope, helper: Vec<OsString>) -> Self {
         let (queue, inbox) = mpsc::sync_channel(QUEUE);
         let answered = Arc::new(Mutex::new(None));
         let note = Arc::clone(&answered);
         let threads = [
             Contained::start("fabtrace-agent", move |_| {
-                keep(Ranks::new(node, scope), &inbox, &note)
+                keep(Ranks::new(node, scope, helper), &inbox, &note)
             }),
             Contained::start("fabtrace-serve", move |fail| {
                 let Err(error) = server.run(move |request| answer(queue.clone(), request));
@@ -86,6 +90,15 @@ impl Agent {
     pub fn last_answer(&self) -> Option<Instant> {
         lock(&self.answered).filter(|at| at.elapsed() < WATCHED_WITHIN)
     }
+}
+
+/// Is an agent's helper: reads visits from standard input, and writes their clues to standard output.
+pub fn help() -> io::Result<()> {
+    let visits: Vec<_> = serde_json::from_reader(io::stdin().lock())?;
+    fabtrace_examine::visit(&visits, |clues| {
+        let _ = serde_json::to_string(&clues).map(|line| writeln!(io::stdout(), "{line}"));
+    });
+    Ok(())
 }
 
 async fn answer(queue: SyncSender<Order>, request: Request) -> Reply {

@@ -172,7 +172,6 @@ impl Followed {
             .filter(|it| self.ended.is_none() && it.is_running())?;
         let visit = |is_stalled| Visit {
             process: self.pulse.process,
-            user: self.user,
             pid: process.pid,
             gpus: self.gpus.clone().unwrap_or_default(),
             is_stalled,

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use fabtrace_diagnose::{Packed, Pulse};
-use fabtrace_examine::{Killer, Visitor};
+use fabtrace_examine::Killer;
 use fabtrace_http::Reply;
 use fabtrace_records::{Liveness, LoadError};
 use fabtrace_words::printable;
@@ -15,6 +15,7 @@ use crate::api::{self, Question, Roll};
 use crate::folder::FileId;
 use crate::rank::{Ended, Followed};
 use crate::search::{Scope, Search};
+use crate::visitor::Visitor;
 
 /// How many ranks of one user are followed at a time.
 const MAX_FOLLOWED: usize = 256;
@@ -44,14 +45,14 @@ pub(crate) struct Ranks {
 }
 
 impl Ranks {
-    pub(crate) fn new(node: String, scope: Scope) -> Self {
+    pub(crate) fn new(node: String, scope: Scope, helper: Vec<OsString>) -> Self {
         Self {
             node,
             search: Search::new(scope),
             entries: BTreeMap::new(),
             followed: BTreeMap::new(),
             ended: BTreeMap::new(),
-            visitor: Visitor::default(),
+            visitor: Visitor::new(helper),
             killer: Killer::default(),
         }
     }
@@ -176,17 +177,12 @@ impl Ranks {
     }
 
     fn visit(&mut self) {
-        for (user, clues) in self.visitor.take() {
+        let ranks = self.followed.values_mut();
+        let due = ranks.filter_map(|(_, rank)| Some((rank.user, rank.due_visit()?)));
+        for (user, clues) in self.visitor.step(|| due.collect()) {
             if let Some((_, rank)) = self.followed.get_mut(&(user, clues.process)) {
                 rank.clues.merge(clues);
             }
-        }
-        if self.visitor.is_free() {
-            let due = self
-                .followed
-                .values_mut()
-                .filter_map(|(_, it)| it.due_visit());
-            self.visitor.begin(due.collect());
         }
     }
 

@@ -39,7 +39,12 @@ fn main() {
             scene.save(&folder, host * PER_HOST..(host + 1) * PER_HOST);
             let server = Server::bind(([127, 0, 0, 1], 0).into()).expect("loopback has a port");
             let address = server.address().expect("it listens").to_string();
-            Agent::start(server, format!("node{host}"), Scope::Folder(folder));
+            Agent::start(
+                server,
+                format!("node{host}"),
+                Scope::Folder(folder),
+                Vec::new(),
+            );
             address
         };
         Vec::from_iter((0..hosts).map(start)).join(",")

@@ -2,7 +2,7 @@
 //!
 //! A rank is never stopped, and none of our code runs in it: its memory is only read. [`examine`]
 //! looks at the ranks of a host once. A [`Lookout`] follows those of one launch, and looks when they
-//! stall. A [`Visitor`] looks at those that an agent points it to.
+//! stall. [`visit`] looks at those that an agent points it to.
 
 #![deny(unsafe_code)]
 
@@ -14,7 +14,7 @@ mod memory;
 mod nics;
 mod python;
 mod subject;
-mod visitor;
+mod visit;
 mod watch;
 
 use std::path::Path;
@@ -27,7 +27,7 @@ use fabtrace_records::CLUES_EXTENSION;
 pub use contain::Contained;
 pub use lookout::{Launch, Lookout};
 pub use memory::Killer;
-pub use visitor::{Visit, Visitor};
+pub use visit::{Visit, visit};
 
 use gpus::Gpus;
 use subject::Subject;

@@ -12,7 +12,7 @@ use fabtrace_records::{COPY_LAG, HEARTBEAT, Liveness};
 use super::failure::DEATH_ADVICE;
 use crate::job::{Job, Who};
 use crate::summary::{Coverage, Process};
-use crate::{Finding, Kind, Seconds, stats, words};
+use crate::{Culprit, Finding, Kind, Seconds, stats, words};
 
 /// Ranks that are killed together show their last signs of life within a heartbeat of each other,
 /// or somewhat more on busy cores.
@@ -57,13 +57,16 @@ pub(super) fn find(job: &Job) -> Option<Finding> {
     )
 }
 
-/// Whether the first rank to end was asked to.
-pub(crate) fn was_cancelled(job: &Job) -> bool {
-    let ended = job.recorded().filter_map(|(_, process)| process.ended);
-    let first = stats::least(ended, |&(time, _)| time);
-    first
-        .and_then(|(_, status)| status?.signal())
-        .is_some_and(|it| REQUESTS.contains(&it))
+/// Whether all whom a finding blames were asked to end.
+pub(crate) fn was_cancelled(job: &Job, culprit: &Culprit) -> bool {
+    let is_blamed =
+        |p: &&Process| p.host == culprit.host && (culprit.pid.is_none() || p.pid == culprit.pid);
+    let blamed = job.processes.iter().filter(is_blamed);
+    culprit.host.is_some() && { blamed }.all(was_asked)
+}
+
+fn was_asked(process: &Process) -> bool {
+    (status(process).and_then(|it| it.signal())).is_some_and(|it| REQUESTS.contains(&it))
 }
 
 /// Whether it may only have given up on a rank that is not on record.
@@ -138,11 +141,8 @@ fn by_heartbeat(job: &Job) -> Option<(Vec<Who>, String)> {
     let together = TOGETHER + if may_lag { COPY_LAG.as_secs_f64() } else { 0.0 };
     let few = (1..=order.len() / 2).find(|&few| gap(few) > together)?;
     let is_first = |(_, p): &(Who, &Process)| {
-        let was_asked = status(p)
-            .and_then(|s| s.signal())
-            .is_some_and(|s| REQUESTS.contains(&s));
         let is_trusted = p.coverage == Coverage::Whole && p.gaps.is_empty();
-        p.has_ended() && is_trusted && !was_asked && p.seen() - order[0].1.seen() <= together
+        p.has_ended() && is_trusted && !was_asked(p) && p.seen() - order[0].1.seen() <= together
     };
     order[..few].iter().all(is_first).then(|| {
         let before = words::duration(gap(few));

@@ -249,17 +249,24 @@ impl Job {
 
     /// For how long most of its ranks have been quiet: those that still run, or else all.
     pub(crate) fn quiet(&self) -> Seconds {
-        let quiet = |of: fn(&Process) -> bool| {
+        // To begin to wait for a new connection is a move too.
+        let since_call = |p: &Process| {
+            let calls = p.members.iter().filter_map(|it| Some(it.call?.start));
+            let latest = stats::max(calls.chain(p.set_ups.iter().map(|it| it.since)));
+            p.quiet().min(p.seen() - latest.unwrap_or_default())
+        };
+        let median = |of: fn(&Process) -> bool, quiet: &dyn Fn(&Process) -> Seconds| {
             stats::median(
                 self.recorded()
                     .filter(|(_, p)| of(p))
-                    .map(|(_, p)| p.quiet()),
+                    .map(|(_, p)| quiet(p)),
             )
         };
         let runs = |p: &Process| !p.is_silent() || (p.may_lag && !p.has_ended());
-        let frozen = self.recorded().filter(|(_, p)| !p.has_ended());
-        let frozen = || stats::median(frozen.map(|(_, p)| p.taken - p.active));
-        (quiet(runs).or_else(frozen).or_else(|| quiet(|_| true))).unwrap_or_default()
+        median(runs, &since_call)
+            .or_else(|| median(|p| !p.has_ended(), &|p| p.taken - p.active))
+            .or_else(|| median(|_| true, &since_call))
+            .unwrap_or_default()
     }
 
     /// When the latest sign of life was.

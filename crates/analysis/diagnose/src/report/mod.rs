@@ -66,7 +66,7 @@ pub struct Report {
     /// For how many seconds most ranks have moved no data and posted nothing.
     #[serde(skip)]
     pub quiet: f64,
-    /// Whether the first rank to end was asked to, by a signal such as SIGTERM.
+    /// Whether the first finding's culprit was asked to end, by a signal such as SIGTERM.
     #[serde(skip)]
     pub was_cancelled: bool,
 }
@@ -117,7 +117,7 @@ impl Report {
             missing: job.size() - job.recorded().count(),
             ended: job.recorded().filter(|(_, p)| p.has_ended()).count(),
             quiet: job.quiet(),
-            was_cancelled: checks::was_cancelled(job),
+            was_cancelled: first.is_some_and(|it| checks::was_cancelled(job, &it.culprit)),
             findings,
             time,
             killed: job.recorded().any(|(_, p)| p.liveness == Liveness::Dead)

@@ -1,5 +1,6 @@
 //! `fabtrace agent`.
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -25,6 +26,9 @@ use crate::service;
 pub(crate) struct Args {
     #[command(flatten)]
     serving: Serving,
+    /// Take clues for an agent
+    #[arg(long, hide = true, exclusive = true)]
+    as_helper: bool,
 }
 
 /// How an agent is reached.
@@ -58,13 +62,18 @@ pub(crate) struct Prepared {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+    if args.as_helper {
+        return Ok(fabtrace_agent::help().map(|()| ExitCode::SUCCESS)?);
+    }
     let prepared = args.serving.prepare()?;
     service::prepare();
     let scope = Loaded::from_env()
         .settings
         .run_dir
         .map_or(Scope::Host, Scope::Folder);
-    Err(prepared.start(scope)?.wait().into())
+    // This name holds even after the file was replaced by a later release.
+    let helper = ["/proc/self/exe", "agent", "--as-helper"].map(OsString::from);
+    Err(prepared.start(scope, helper.into())?.wait().into())
 }
 
 impl Serving {
@@ -98,7 +107,7 @@ impl Serving {
 }
 
 impl Prepared {
-    pub(crate) fn start(self, scope: Scope) -> io::Result<Agent> {
+    pub(crate) fn start(self, scope: Scope, helper: Vec<OsString>) -> io::Result<Agent> {
         let mut server = Server::bind(self.address)?;
         (server.token, server.identity) = (self.token, self.identity);
         let (node, address) = (self.node, server.address()?);
@@ -106,6 +115,6 @@ impl Prepared {
             io::stderr(),
             "fabtrace: the agent of {node} listens on {address}"
         );
-        Ok(Agent::start(server, node, scope))
+        Ok(Agent::start(server, node, scope, helper))
     }
 }

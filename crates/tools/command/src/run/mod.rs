@@ -101,10 +101,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let watch = Watch::start(evidence.launch().clone());
     let lookout = Lookout::start(evidence.launch().clone());
+    // The lookout takes the clues, so the agent needs no helper.
     let scope = Scope::Folder(evidence.launch().run_dir.clone());
     let agent = agent.and_then(|agent| {
         let started = agent
-            .start(scope)
+            .start(scope, Vec::new())
             .context("the job runs with no agent of its own");
         started.map_err(|error| or_warn(Err(error))).ok()
     });
