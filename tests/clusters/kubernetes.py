@@ -3,7 +3,7 @@
     python3 tests/clusters/kubernetes.py target/dist target/tools/kubernetes/bin
 
 It needs root. Kubernetes's own controllers make the pods, and no kubelet runs them. Instead, the
-commands of the agent's and the watch's pods run here with the users and capabilities that those get.
+agent and the watch run here, with the commands, users and capabilities of their pods.
 """
 
 import json
@@ -15,6 +15,7 @@ from pathlib import Path
 from rig import REPOSITORY, apart, install, sh, start, until
 
 EXAMPLES = REPOSITORY / "examples/kubernetes"
+RESTRICTED = "pod-security.kubernetes.io/enforce=restricted"
 NODE = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "gpu-node-7"}}
 
 
@@ -50,7 +51,7 @@ def apply():
     """Returns the containers of the agent and of the watch."""
     Path("node.json").write_text(json.dumps(NODE))
     sh("kubectl create -f node.json; kubectl create namespace users")
-    sh("kubectl label namespace users pod-security.kubernetes.io/enforce=restricted")
+    sh(f"kubectl label namespace users {RESTRICTED}")
     strictly = "kubectl apply --validate=strict --warnings-as-errors"
     sh(f"{strictly} -f {EXAMPLES}/fabtrace.yaml")
     sh(f"{strictly} --namespace=users -f {EXAMPLES}/job.yaml")
@@ -72,9 +73,7 @@ def apply():
             == count
         )
     # Only the agent needs more than the strictest standard allows.
-    said = sh(
-        "kubectl label --dry-run=server --overwrite ns fabtrace pod-security.kubernetes.io/enforce=restricted"
-    )
+    said = sh(f"kubectl label --dry-run=server --overwrite namespace fabtrace {RESTRICTED}")
     assert "fabtrace-agent" in said and "fabtrace-watch" not in said, said
     return agent["spec"]["containers"][0], watch["spec"]["containers"][0]
 

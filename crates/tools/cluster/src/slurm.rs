@@ -45,7 +45,10 @@ fn ask(program: &str, arguments: &[&str]) -> Result<SlurmJob, String> {
     let rows = Vec::from_iter(said.lines().filter_map(|row| row.trim().split_once('|')));
     match rows[..] {
         [] if output.status.success() => Err("Slurm knows no such job".to_owned()),
-        [] => Err(format!("{program} said: {}", complaint.trim())),
+        [] => Err(format!(
+            "{program} said: {}",
+            Vec::from_iter(complaint.lines()).join("; ")
+        )),
         [(_, "" | "None assigned")] => Err("it has not started".to_owned()),
         [(id, hosts)] => Ok(SlurmJob {
             id: id.to_owned(),

@@ -35,9 +35,9 @@ fn add_place(finding: &mut Finding) {
         host, node, pod, ..
     } = &finding.culprit;
     finding.evidence.extend(match (pod, node) {
-        (Some(pod), Some(node)) => Some(format!("It runs in pod {pod}, on node {node}.")),
+        (Some(pod), Some(node)) => Some(format!("The culprit runs in pod {pod}, on node {node}.")),
         (None, Some(node)) if host.as_ref() != Some(node) => {
-            Some(format!("It runs on node {node}."))
+            Some(format!("The culprit runs on node {node}."))
         }
         _ => None,
     });
