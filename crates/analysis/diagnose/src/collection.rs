@@ -226,7 +226,7 @@ impl Collection {
             report.notes.extend_from_slice(&notes);
             report
         };
-        self.into_jobs().into_iter().map(diagnose).collect()
+        self.into_jobs(false).into_iter().map(diagnose).collect()
     }
 
     pub(crate) fn keep(&mut self, process: Process) {
@@ -254,12 +254,16 @@ impl Collection {
     }
 
     /// The latest first.
-    pub(crate) fn into_jobs(self) -> Vec<Job> {
+    pub(crate) fn into_jobs(self, may_guess: bool) -> Vec<Job> {
         let mut processes = Vec::from_iter(self.processes.into_values());
         processes.sort_by_key(|process| (process.rank, process.pid, process.id));
         let mut jobs = job::split(processes);
-        jobs.iter_mut()
-            .for_each(|job| job.place_missing(&self.silences));
+        for job in &mut jobs {
+            job.place_missing(&self.silences);
+            if may_guess {
+                job.guess_rest(&self.silences);
+            }
+        }
         jobs
     }
 }

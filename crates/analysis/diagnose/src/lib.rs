@@ -80,7 +80,7 @@ fn conclude(
     options: &Options<'_>,
 ) -> Result<Report, Error> {
     loaded.notes.extend(loaded.found.notes());
-    let mut jobs = loaded.found.into_jobs();
+    let mut jobs = loaded.found.into_jobs(true);
     if let Some(wanted) = options.job_id {
         let known = jobs
             .iter()

@@ -8,7 +8,7 @@ use fabtrace_clues::Clues;
 use fabtrace_diagnose::{
     Collection, Kind, Options, Packed, Place, Pulse, Refusal, Report, Silence,
 };
-use fabtrace_records::{Ending, Recording};
+use fabtrace_records::{Ending, Liveness, Recording};
 use miniz_oxide::deflate::compress_to_vec_zlib;
 use miniz_oxide::inflate::decompress_to_vec_zlib;
 
@@ -99,7 +99,7 @@ fn a_silent_agent_is_blamed_only_for_ranks_that_can_be_its_own() {
     let ranks = spread_hang();
     let silence = |node: &str, had: Option<&[usize]>| {
         let pulse = |&rank: &usize| {
-            let state = fabtrace_records::Liveness::Running;
+            let state = Liveness::Running;
             Pulse {
                 state,
                 ..Pulse::new(&ranks[rank], 0, None)
@@ -147,6 +147,43 @@ fn a_silent_agent_is_blamed_only_for_ranks_that_can_be_its_own() {
     // These were the ranks of an earlier job.
     assert_eq!(blamed(&[0, 1, 3], &[silence("spare", Some(&[2, 3]))]), None);
     assert_eq!(blamed(&[0, 1], &[never_heard]), None);
+}
+
+#[test]
+fn a_watch_does_not_guess_and_knows_a_death_from_a_silence() {
+    let ranks = spread_hang();
+    let found = |had: Option<Vec<Pulse>>| {
+        let heard = ranks[2].moment.started_ns as f64 / 1e9 + 1.0;
+        let silence = Silence {
+            node: "node2".into(),
+            why: "it is off".into(),
+            ranks: had,
+            heard,
+        };
+        let parts = [0, 1, 3].map(|rank| pack(&ranks[rank], 0)).into_iter();
+        let collection = Collection::parse(&Packed::join(parts.chain([Packed::silence(silence)])));
+        let finding = collection
+            .unwrap()
+            .diagnose_all(Duration::MAX)
+            .remove(0)
+            .findings
+            .remove(0);
+        (finding.kind, finding.culprit.node)
+    };
+    let last = |state| {
+        Some(vec![Pulse {
+            state,
+            silent: 0.0,
+            ..Pulse::new(&ranks[2], 0, None)
+        }])
+    };
+    let node = Some("node2".to_owned());
+    assert_eq!(found(None), (Kind::NoRecord, None));
+    assert_eq!(
+        found(last(Liveness::Running)),
+        (Kind::NoRecord, node.clone())
+    );
+    assert_eq!(found(last(Liveness::Dead)), (Kind::Died, node));
 }
 
 #[test]

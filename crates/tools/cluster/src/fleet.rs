@@ -148,7 +148,18 @@ impl Fleet {
             .count()
     }
 
-    /// Those that did not answer it.
+    /// Whether more hosts were lost in the middle of a job than can be reached. The fault is then likely
+    /// to be on our side.
+    pub(crate) fn is_cut_off(&self) -> bool {
+        let lost = self
+            .agents
+            .values()
+            .filter(|it| it.hearing() == Hearing::Lost);
+        let busy = lost.filter(|it| it.pulses().any(|pulse| !pulse.has_ended()));
+        busy.count() > self.count(Hearing::Answered) + self.count(Hearing::Absent)
+    }
+
+    /// Those that did not answer the last roll call.
     pub(crate) fn silences(&self) -> Vec<Silence> {
         let silent = self.agents.values();
         silent

@@ -105,14 +105,7 @@ impl Container {
 
     /// Waits until the files alone show that this many ranks have waited for long enough to hang.
     fn wait_for_hang(&self, ranks: usize) {
-        let has_waited = |copy: &&Recording| {
-            let mut posted = copy.latest.iter().map(|op| op.time_ns);
-            copy.moment.liveness == Liveness::Running
-                && posted.any(|ns| copy.moment.heartbeat_ns > ns + 1_500_000_000)
-        };
-        wait_until("the hang", || {
-            self.copies().iter().filter(has_waited).count() == ranks
-        });
+        wait_until("the hang", || have_waited(&self.copies()) == ranks);
     }
 
     /// The kind and the rank of each finding.
@@ -142,6 +135,16 @@ fn findings(diagnosis: &Finished) -> Value {
     let report: Value = serde_json::from_str(&diagnosis.stdout).expect(&diagnosis.stderr);
     let findings = report["findings"].as_array().unwrap().iter();
     Value::from_iter(findings.map(|it| json!([it["kind"], it["culprit"]["rank"]])))
+}
+
+/// How many ranks have hung by their last heartbeat, which is where a kill ends their record.
+fn have_waited(records: &[Recording]) -> usize {
+    let has_waited = |record: &&Recording| {
+        let mut posted = record.latest.iter().map(|op| op.time_ns);
+        record.moment.liveness == Liveness::Running
+            && posted.any(|ns| record.moment.heartbeat_ns > ns + 1_500_000_000)
+    };
+    records.iter().filter(has_waited).count()
 }
 
 fn culprit_never_posted() -> Value {
@@ -263,7 +266,8 @@ fn a_nearly_full_shm_costs_a_page_a_rank_and_nothing_of_the_record() {
         docker.shm_used(),
         63 * MIB + 8 * rustix::param::page_size() as u64
     );
-    wait_until("the hang", || docker.findings() == culprit_never_posted());
+    wait_until("the hang", || have_waited(&docker.snapshot()) == 8);
+    assert_eq!(docker.findings(), culprit_never_posted());
     assert_each_said_once(&kill(&mut job, 8), "has no room for a copy");
     assert_eq!(docker.findings(), culprit_never_posted());
 

@@ -4,11 +4,10 @@
 //! chooses where those go.
 
 use std::collections::BTreeSet;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::{fs, thread};
 
-use fabtrace_clues::Clues;
+use fabtrace_clues::{Clues, Unread};
 use serde::{Deserialize, Serialize};
 
 use crate::gpus::Gpus;
@@ -31,6 +30,8 @@ pub struct Visit {
 }
 
 /// Makes the visits, and hands on what each finds. The driver may be what is stuck, so it comes last.
+///
+/// It changes the groups of the calling process, which should do nothing else.
 pub fn visit(visits: &[Visit], mut found: impl FnMut(Clues)) {
     let of = |visit: &Visit| Clues {
         process: visit.process,
@@ -38,12 +39,17 @@ pub fn visit(visits: &[Visit], mut found: impl FnMut(Clues)) {
     };
     for visit in visits {
         let mut clues = of(visit);
-        as_owner_of(visit.pid, || {
-            read_nics(visit, &mut clues);
-            if visit.is_stalled {
-                read_stack(visit.pid, &mut clues);
+        match take_rights_of(visit.pid) {
+            Some(true) => {
+                read_nics(visit, &mut clues);
+                if visit.is_stalled {
+                    read_stack(visit.pid, &mut clues);
+                }
             }
-        });
+            Some(false) => clues.unread = Some(Unread::Forbidden),
+            None => {}
+        }
+        take_own_rights();
         found(clues);
     }
     let mut driver = Gpus::default();
@@ -55,15 +61,36 @@ pub fn visit(visits: &[Visit], mut found: impl FnMut(Clues)) {
 }
 
 /// A process's owner chooses the paths of its libraries, so root opens them with that owner's rights.
-/// Anyone else may not change theirs, and has no more.
+/// Returns whether it has them.
 #[expect(unsafe_code)]
-fn as_owner_of(pid: u32, read: impl FnOnce()) {
-    // SAFETY: no memory is involved, and only this thread's rights to files change.
-    let switch = |user, group| unsafe { (libc::setfsgid(group), libc::setfsuid(user)) };
-    if let Ok(process) = fs::metadata(format!("/proc/{pid}")) {
-        let (group, user) = switch(process.uid(), process.gid());
-        read();
-        switch(user.cast_unsigned(), group.cast_unsigned());
+fn take_rights_of(pid: u32) -> Option<bool> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let numbers = |name: &str| {
+        let line = status.lines().find_map(|line| line.strip_prefix(name))?;
+        line.split_whitespace()
+            .map(|it| it.parse().ok())
+            .collect::<Option<Vec<u32>>>()
+    };
+    let (user, group, groups) = (
+        *numbers("Uid:")?.last()?,
+        *numbers("Gid:")?.last()?,
+        numbers("Groups:")?,
+    );
+    // SAFETY: the pointer is to that many groups. `setfsuid` returns the id from before the call.
+    unsafe {
+        libc::setgroups(groups.len(), groups.as_ptr());
+        libc::setfsgid(group);
+        libc::setfsuid(user);
+        Some(libc::setfsuid(user).cast_unsigned() == user)
+    }
+}
+
+#[expect(unsafe_code)]
+fn take_own_rights() {
+    // SAFETY: no memory is involved.
+    unsafe {
+        libc::setfsuid(libc::geteuid());
+        libc::setfsgid(libc::getegid());
     }
 }
 

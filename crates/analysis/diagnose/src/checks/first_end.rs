@@ -57,16 +57,18 @@ pub(super) fn find(job: &Job) -> Option<Finding> {
     )
 }
 
-/// Whether all whom a finding blames were asked to end.
+/// Whether all whom a finding blames were asked to end, with no error before that.
 pub(crate) fn was_cancelled(job: &Job, culprit: &Culprit) -> bool {
     let is_blamed =
         |p: &&Process| p.host == culprit.host && (culprit.pid.is_none() || p.pid == culprit.pid);
     let blamed = job.processes.iter().filter(is_blamed);
-    culprit.host.is_some() && { blamed }.all(was_asked)
+    culprit.host.is_some() && { blamed }.all(|p| was_asked(p) && p.failures.is_empty())
 }
 
+/// A process that handles such a signal exits with 128 more than its number, by custom.
 fn was_asked(process: &Process) -> bool {
-    (status(process).and_then(|it| it.signal())).is_some_and(|it| REQUESTS.contains(&it))
+    let signal = status(process).and_then(|it| it.signal().or(it.code().map(|code| code - 128)));
+    signal.is_some_and(|signal| REQUESTS.contains(&signal))
 }
 
 /// Whether it may only have given up on a rank that is not on record.

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fabtrace_records::Liveness;
 use rustc_hash::FxHashMap;
 
 use super::Job;
@@ -10,6 +9,7 @@ use crate::summary::Process;
 use crate::{Pulse, Silence, stats};
 
 impl Job {
+    /// By what the agents last said, and by the names of their hosts.
     pub(crate) fn place_missing(&mut self, silences: &[Silence]) {
         let (id, user) = (self.id().unwrap_or_default().to_owned(), self[0].place.user);
         let heard = silences.iter().flat_map(|silence| {
@@ -36,7 +36,7 @@ impl Job {
             if let Some(&(silence, pulse)) = known {
                 (process.host, process.pid) = (Some(pulse.host.clone()), Some(pulse.pid));
                 process.place.pod.clone_from(&pulse.pod);
-                if pulse.state == Liveness::Exited {
+                if pulse.has_ended() {
                     process.liveness = pulse.state;
                     process.alive = alive(&(silence, pulse)).max(started).min(end);
                 }
@@ -47,13 +47,14 @@ impl Job {
                 put(process, silence);
             }
         }
-        if let Some(silence) = stats::sole(silences).filter(|it| it.ranks.is_none()) {
-            self.place_rest(silence);
-        }
     }
 
-    /// Every other host has said which ranks it has, so the rest are on this one, if they fit on one.
-    fn place_rest(&mut self, silence: &Silence) {
+    /// If one agent has never answered, the rest are on its host, provided that they fit on one. That
+    /// is a guess, which is good enough for someone who reads the report, and not to drain a node.
+    pub(crate) fn guess_rest(&mut self, silences: &[Silence]) {
+        let Some(silence) = stats::sole(silences).filter(|it| it.ranks.is_none()) else {
+            return;
+        };
         let mut ranks_of_host = BTreeMap::<_, usize>::new();
         for (_, process) in self.recorded() {
             *ranks_of_host.entry(&process.host).or_default() += 1;

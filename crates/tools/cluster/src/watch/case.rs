@@ -110,13 +110,16 @@ impl Alert {
     }
 
     /// Whether it says more than `standing`, or puts that right.
-    fn supersedes(&self, standing: &Self, is_whole: bool) -> bool {
-        match self.kind {
-            _ if standing.kind == Kind::NoRecord && is_whole => true,
-            Kind::CannotTell => false,
-            _ if standing.kind == Kind::CannotTell => true,
-            Kind::NoRecord => false,
-            _ => self.host.is_some() && !self.blames_the_same(standing),
+    fn supersedes(&self, standing: &Self, opinion: &Opinion) -> bool {
+        let blames_another = self.host.is_some() && !self.blames_the_same(standing);
+        match (standing.kind, self.kind) {
+            // The missing ranks are on record now.
+            (Kind::NoRecord, _) if opinion.missing == 0 => opinion.ended == 0 || blames_another,
+            (_, Kind::CannotTell) => false,
+            (Kind::CannotTell, _) => true,
+            (_, Kind::NoRecord) => false,
+            // Once ranks give up, the record shows less than it did.
+            _ => opinion.ended == 0 && blames_another,
         }
     }
 }
@@ -198,10 +201,7 @@ impl Case {
                 changes.extend(self.stop.take().map(Change::Cleared))
             }
             (None, _) => {}
-            // Once ranks give up, the record shows less than it did.
-            (Some(_), Some(standing)) if opinion.ended > 0 && standing.kind != Kind::CannotTell => {
-            }
-            (Some(new), Some(standing)) if !new.supersedes(standing, opinion.missing == 0) => {}
+            (Some(new), Some(standing)) if !new.supersedes(standing, opinion) => {}
             (Some(new), _) if opinion.is_ripe(new.kind, grace) => {
                 changes.extend(self.stop.replace(new.clone()).map(Change::Cleared));
                 changes.push(Change::Raised(new.clone()));
@@ -339,7 +339,10 @@ pub(super) mod tests {
                 ..opinion(&[(Died, Some(2))], 30.0, 0)
             },
             opinion(&[(NoRecord, Some(1))], 30.0, 0),
-            opinion(&[(Died, Some(0))], 30.0, 1),
+            Opinion {
+                missing: 1,
+                ..opinion(&[(Died, Some(0))], 30.0, 1)
+            },
             opinion(&[], 0.0, 4),
         ]);
         assert_eq!(told, ["+no_record 2", "", "", "", ""]);
@@ -381,6 +384,11 @@ pub(super) mod tests {
         let back = opinion(&[(CannotTell, None)], 99.0, 0);
         let told = story(&[silent(2, true, 60.0, 0), silent(10, true, 68.0, 0), back]);
         assert_eq!(told, ["", "+no_record 1", "-no_record 1, +cannot_tell -1"]);
+        let whole = opinion(&[(NeverPosted, Some(3))], 99.0, 1);
+        assert_eq!(
+            story(&[silent(10, true, 68.0, 0), whole])[1],
+            "-no_record 1, +never_posted 3"
+        );
         // The others were ended soon after it. Only a host that is gone can be why.
         assert_eq!(
             story(&[silent(10, false, 2.0, 4), silent(10, true, 2.0, 4)]),

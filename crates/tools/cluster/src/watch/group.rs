@@ -161,10 +161,8 @@ impl Group {
         mut opinions: Vec<Opinion>,
     ) -> Vec<(usize, Change)> {
         let unheard = self.unheard(now);
-        if !opinions
-            .iter()
-            .any(|it| self.is_current(&it.processes, now))
-        {
+        let is_waiting = |it: &Opinion| it.missing > 0 && self.is_current(&it.processes, now);
+        if !opinions.iter().any(is_waiting) {
             opinions.extend(self.vanished(now, unheard.0));
         }
         let mut changes = Vec::new();

@@ -102,9 +102,7 @@ impl Watch {
         let _ = self.fleet.call_roll();
         self.log_agents();
         let began = Instant::now();
-        // If most hosts are out of reach, the fault is likely to be on our side.
-        let is_cut_off = self.fleet.count(Hearing::Lost)
-            > self.fleet.count(Hearing::Answered) + self.fleet.count(Hearing::Absent);
+        let is_cut_off = self.fleet.is_cut_off();
         let ranks = self.fleet.ranks().map(|heard| match heard.hearing {
             Hearing::Lost if is_cut_off => Heard {
                 hearing: Hearing::Unusable,

@@ -81,7 +81,12 @@ impl<'a> Hang<'a> {
     fn off_the_record(&self, ends: &Ends) -> Finding {
         let job = self.job;
         let unknown = (0..job.processes.len()).filter(|&who| !self.is_witness(who));
-        let unknown: Vec<Who> = unknown.filter(|&who| !self.fell_silent(who)).collect();
+        let (gone, unknown): (Vec<Who>, Vec<Who>) = unknown.partition(|&who| self.fell_silent(who));
+        // Their agent saw them end, and has left since.
+        if unknown.is_empty() && !gone.is_empty() && gone.iter().all(|&who| !job[who].is_recorded())
+        {
+            return silence(job, &gone);
+        }
         let name = job.group_name(&unknown);
         let culprit = job.blame(&unknown);
         let unheard = unknown.iter().map(|&who| job[who].unheard.as_ref());
