@@ -87,6 +87,11 @@ enum fabtrace_kind {
     FABTRACE_OP_BEGIN = 38,
     FABTRACE_PROXY_OP_STEPS = 39,
     FABTRACE_CALL_STALL = 40,
+    FABTRACE_RAIL_LOST = 41,
+    FABTRACE_RAIL_FENCED = 42,
+    FABTRACE_RAIL_RESENT = 43,
+    FABTRACE_RAIL_RESTORED = 44,
+    FABTRACE_RAIL_REWEIGHTED = 45,
 };
 
 /* Which way data moves, seen from this process. */
@@ -351,7 +356,7 @@ struct fabtrace_ctrl_recv {
     uint64_t bytes; /* The size of the buffer. */
 };
 
-/* A segment is being handed to the fabric. A message has at most one per rail. */
+/* A segment is being handed to the fabric. A message has at most one at a time on each rail. */
 struct fabtrace_write_segment_start {
     uint64_t conn; /* The connection, by an id that both ends share. */
     uint64_t msg; /* The message: its tag times 2^40, plus how many with that tag came before it. */
@@ -361,7 +366,7 @@ struct fabtrace_write_segment_start {
     uint64_t bytes; /* The size of the segment. */
 };
 
-/* The fabric is done with a segment's source. On tcp the peer may not have it yet. */
+/* The fabric is done with a segment's source. On tcp the peer may not have it yet. If its rail is lost, it may fail and start again. */
 struct fabtrace_write_segment_complete {
     uint64_t conn; /* The connection, by an id that both ends share. */
     uint64_t msg; /* The message: its tag times 2^40, plus how many with that tag came before it. */
@@ -372,7 +377,7 @@ struct fabtrace_write_segment_complete {
     uint64_t outcome; /* enum fabtrace_outcome. How it ended. */
 };
 
-/* A segment landed in the receive buffer. */
+/* A segment landed in the receive buffer. After the loss of a rail, the same bytes may land twice. */
 struct fabtrace_recv_segment_complete {
     uint64_t conn; /* The connection, by an id that both ends share. */
     uint64_t msg; /* The message: its tag times 2^40, plus how many with that tag came before it. */
@@ -612,6 +617,61 @@ struct fabtrace_call_stall {
     uint64_t over; /* 0 or 1. Whether it has now been enqueued, or has returned. */
 };
 
+/* Identity: a link has stopped using a rail that failed. Both ends say so. */
+struct fabtrace_rail_lost {
+    uint64_t link; /* The link between two processes' devices, by an id that both ends share. */
+    uint64_t dev; /* The device, as NCCL numbers it. */
+    uint64_t rail; /* The rail within the device. */
+    uint64_t fault; /* enum fabtrace_fault. How the rail failed: `rail_dead`, `mtu` or `fabric`. */
+    uint64_t rails; /* How many rails the link has. */
+    uint64_t rails_left; /* How many of them it still uses. */
+    uint64_t peer_process; /* The peer's `process` id. */
+    uint64_t peer_pid; /* The peer's process id. */
+    int64_t peer_rank; /* The rank that the launcher gave the peer; -1 if none. */
+    uint64_t peer_dev; /* The peer's device. */
+    char peer_host[72]; /* The peer's host name. */
+};
+
+/* Nothing that a link sent on a lost rail can arrive any more, so it may be sent again. */
+struct fabtrace_rail_fenced {
+    uint64_t link; /* The link between two processes' devices, by an id that both ends share. */
+    uint64_t dev; /* The device, as NCCL numbers it. */
+    uint64_t rail; /* The rail within the device. */
+    uint64_t duration_ns; /* How long the two ends took to make sure of that. */
+};
+
+/* A segment, or a link's packets, did not arrive and are sent again. */
+struct fabtrace_rail_resent {
+    uint64_t link; /* The link between two processes' devices, by an id that both ends share. */
+    uint64_t dev; /* The device, as NCCL numbers it. */
+    uint64_t rail; /* The rail that they were first sent on. */
+    uint64_t bytes; /* Their size. */
+};
+
+/* What a `rail_lost` began is over. */
+struct fabtrace_rail_restored {
+    uint64_t link; /* The link between two processes' devices, by an id that both ends share. */
+    uint64_t dev; /* The device, as NCCL numbers it. */
+    uint64_t rail; /* The rail within the device. */
+    uint64_t duration_ns; /* How long the link did without the rail. */
+    uint64_t outcome; /* enum fabtrace_outcome. `ok` if the rail is in use again; `unfinished` if the link's last connection ended first. */
+};
+
+/* Identity: a sender has changed the share of each message that it gives a rail. */
+struct fabtrace_rail_reweighted {
+    uint64_t link; /* The link between two processes' devices, by an id that both ends share. */
+    uint64_t dev; /* The device, as NCCL numbers it. */
+    uint64_t rail; /* The rail within the device. */
+    uint64_t rails; /* How many rails share the messages. Each has one of these events at a change. */
+    uint64_t share_permille; /* The rail's share in thousandths; 0 once the shares are equal again. */
+    uint64_t gain_percent; /* The link's measured speed, where 100 is its speed with equal shares. */
+    uint64_t peer_process; /* The peer's `process` id. */
+    uint64_t peer_pid; /* The peer's process id. */
+    int64_t peer_rank; /* The rank that the launcher gave the peer; -1 if none. */
+    uint64_t peer_dev; /* The peer's device. */
+    char peer_host[72]; /* The peer's host name. */
+};
+
 /* An event, with when and where it happened. Text fields are UTF-8 and end with a NUL. */
 struct fabtrace_record {
     /* Nanoseconds since 1970, on a clock that was set when the plugin loaded and never steps. */
@@ -662,6 +722,11 @@ struct fabtrace_record {
         struct fabtrace_op_begin op_begin;
         struct fabtrace_proxy_op_steps proxy_op_steps;
         struct fabtrace_call_stall call_stall;
+        struct fabtrace_rail_lost rail_lost;
+        struct fabtrace_rail_fenced rail_fenced;
+        struct fabtrace_rail_resent rail_resent;
+        struct fabtrace_rail_restored rail_restored;
+        struct fabtrace_rail_reweighted rail_reweighted;
         uint64_t words[64];
     };
 };

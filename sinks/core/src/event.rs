@@ -26,6 +26,9 @@ macro_rules! about {
     (rail) => {
         "The rail within the device."
     };
+    (link) => {
+        "The link between two processes' devices, by an id that both ends share."
+    };
     (outcome) => {
         "How it ended."
     };
@@ -180,7 +183,7 @@ crate::declare::events! {
         rail: u8 = about!(rail),
         bytes: u64 = "The size of the buffer.",
     }
-    /// A segment is being handed to the fabric. A message has at most one per rail.
+    /// A segment is being handed to the fabric. A message has at most one at a time on each rail.
     16 write_segment_start WriteSegmentStart {
         conn: u64 = about!(conn),
         msg: u64 = about!(msg),
@@ -189,7 +192,7 @@ crate::declare::events! {
         rail: u8 = about!(rail),
         bytes: u64 = "The size of the segment.",
     }
-    /// The fabric is done with a segment's source. On tcp the peer may not have it yet.
+    /// The fabric is done with a segment's source. On tcp the peer may not have it yet. If its rail is lost, it may fail and start again.
     17 write_segment_complete WriteSegmentComplete {
         conn: u64 = about!(conn),
         msg: u64 = about!(msg),
@@ -199,7 +202,7 @@ crate::declare::events! {
         bytes: u64 = "The size of the segment.",
         outcome: Outcome = about!(outcome),
     }
-    /// A segment landed in the receive buffer.
+    /// A segment landed in the receive buffer. After the loss of a rail, the same bytes may land twice.
     18 recv_segment_complete RecvSegmentComplete {
         conn: u64 = about!(conn),
         msg: u64 = about!(msg),
@@ -416,5 +419,56 @@ crate::declare::events! {
         count: u64 = "The element count.",
         age_ns: u64 = "How long ago it was called.",
         over: bool = "Whether it has now been enqueued, or has returned.",
+    }
+
+    /// Identity: a link has stopped using a rail that failed. Both ends say so.
+    41 rail_lost RailLost {
+        link: u64 = about!(link),
+        dev: u32 = about!(dev),
+        rail: u8 = about!(rail),
+        fault: Fault = "How the rail failed: `rail_dead`, `mtu` or `fabric`.",
+        rails: u8 = "How many rails the link has.",
+        rails_left: u8 = "How many of them it still uses.",
+        peer_process: u64 = "The peer's `process` id.",
+        peer_pid: u32 = "The peer's process id.",
+        peer_rank: i32 = "The rank that the launcher gave the peer; -1 if none.",
+        peer_dev: u32 = "The peer's device.",
+        peer_host: Text<72> = "The peer's host name.",
+    }
+    /// Nothing that a link sent on a lost rail can arrive any more, so it may be sent again.
+    42 rail_fenced RailFenced {
+        link: u64 = about!(link),
+        dev: u32 = about!(dev),
+        rail: u8 = about!(rail),
+        duration_ns: u64 = "How long the two ends took to make sure of that.",
+    }
+    /// A segment, or a link's packets, did not arrive and are sent again.
+    43 rail_resent RailResent {
+        link: u64 = about!(link),
+        dev: u32 = about!(dev),
+        rail: u8 = "The rail that they were first sent on.",
+        bytes: u64 = "Their size.",
+    }
+    /// What a `rail_lost` began is over.
+    44 rail_restored RailRestored {
+        link: u64 = about!(link),
+        dev: u32 = about!(dev),
+        rail: u8 = about!(rail),
+        duration_ns: u64 = "How long the link did without the rail.",
+        outcome: Outcome = "`ok` if the rail is in use again; `unfinished` if the link's last connection ended first.",
+    }
+    /// Identity: a sender has changed the share of each message that it gives a rail.
+    45 rail_reweighted RailReweighted {
+        link: u64 = about!(link),
+        dev: u32 = about!(dev),
+        rail: u8 = about!(rail),
+        rails: u8 = "How many rails share the messages. Each has one of these events at a change.",
+        share_permille: u32 = "The rail's share in thousandths; 0 once the shares are equal again.",
+        gain_percent: u32 = "The link's measured speed, where 100 is its speed with equal shares.",
+        peer_process: u64 = "The peer's `process` id.",
+        peer_pid: u32 = "The peer's process id.",
+        peer_rank: i32 = "The rank that the launcher gave the peer; -1 if none.",
+        peer_dev: u32 = "The peer's device.",
+        peer_host: Text<72> = "The peer's host name.",
     }
 }

@@ -70,10 +70,11 @@ fn level(kind: Kind) -> Level {
     use Kind::*;
     match kind {
         Error => Level::ERROR,
-        Stall | Dropped => Level::WARN,
-        Process | Rail | ConnOpen | ConnClose | CommOpen | CommClose => Level::INFO,
+        Stall | Dropped | RailLost => Level::WARN,
+        Process | Rail | ConnOpen | ConnClose | CommOpen | CommClose | RailRestored
+        | RailReweighted => Level::INFO,
         Register | Deregister | SendStart | SendComplete | RecvStart | RecvComplete | OpStart
-        | OpBegin | OpComplete | CallStall => Level::DEBUG,
+        | OpBegin | OpComplete | CallStall | RailFenced | RailResent => Level::DEBUG,
         EagerSendStart | EagerSendComplete | EagerRecv | CtrlWriteStart | CtrlWriteComplete
         | CtrlRecv | WriteSegmentStart | WriteSegmentComplete | RecvSegmentComplete
         | FlushStart | FlushComplete | WaitStart | WaitComplete | PollGap | CallStart

@@ -114,10 +114,10 @@ fn every_event_is_a_json_object_with_typed_fields() {
 #[test]
 fn the_filter_narrows_what_is_emitted() {
     for (filter, wanted) in [
-        ("warn", "stall error dropped"),
+        ("warn", "stall error dropped rail_lost"),
         (
             " WARN, Send ,",
-            "send_start send_complete stall error dropped",
+            "send_start send_complete stall error dropped rail_lost",
         ),
         ("recv=debug,recv_start=off", "recv_complete dropped"),
         ("[{age_ns}]", "stall dropped call_stall"),

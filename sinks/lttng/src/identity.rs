@@ -26,6 +26,12 @@ impl Change {
             Event::ConnClose(e) => Self::Ends((Kind::ConnOpen, e.conn, e.direction as u64)),
             Event::CommOpen(e) => Self::Holds((Kind::CommOpen, e.comm, e.rank as u64)),
             Event::CommClose(e) => Self::Ends((Kind::CommOpen, e.comm, e.rank as u64)),
+            Event::RailLost(e) => Self::Holds((Kind::RailLost, e.link, e.rail.into())),
+            Event::RailRestored(e) => Self::Ends((Kind::RailLost, e.link, e.rail.into())),
+            Event::RailReweighted(e) => match (Kind::RailReweighted, e.link, e.rail.into()) {
+                key if e.share_permille == 0 => Self::Ends(key),
+                key => Self::Holds(key),
+            },
             _ => return None,
         })
     }

@@ -11,7 +11,9 @@ use std::time::Duration;
 use std::{env, fs, process, thread};
 
 use fabtrace_dispatch::{Context, Emitter};
-use fabtrace_sink::event::{ConnClose, ConnOpen, Outcome, SendComplete, SendStart};
+use fabtrace_sink::event::{
+    ConnClose, ConnOpen, Outcome, RailLost, RailRestored, RailReweighted, SendComplete, SendStart,
+};
 use fabtrace_sink::{Kind, Value};
 use fabtrace_testkit::lttng::{Daemon, Traced};
 use fabtrace_testkit::{context, own_process, run, sample, soon};
@@ -162,6 +164,38 @@ fn a_session_started_mid_job_learns_the_identity_that_still_holds() {
         outline(&daemon.read("late")),
         "process, conn_open 2, send_start 11, process, conn_open 2, send_start 13"
     );
+}
+
+#[test]
+fn a_session_started_mid_job_learns_which_rails_are_still_lost_or_reweighted() {
+    let Some(command) = own_process() else {
+        let (_context, mut emitter) = start();
+        for link in [1, 2] {
+            emitter.emit(|| RailLost {
+                link,
+                ..RailLost::default()
+            });
+        }
+        emitter.emit(|| RailRestored {
+            link: 1,
+            ..RailRestored::default()
+        });
+        for (link, share_permille) in [(3, 90), (4, 90), (3, 0)] {
+            emitter.emit(|| RailReweighted {
+                link,
+                share_permille,
+                ..RailReweighted::default()
+            });
+        }
+        return pause();
+    };
+    let daemon = Daemon::start();
+    let mut job = Job::spawn(command, &daemon);
+    job.while_paused(|| daemon.record("late", &["fabtrace:rail_*"]));
+    job.finish();
+    let trace = daemon.read("late");
+    let told = Vec::from_iter(trace.iter().map(|it| (&*it.name, it.number("link"))));
+    assert_eq!(told, [("rail_lost", 2), ("rail_reweighted", 4)]);
 }
 
 fn sockets() -> HashSet<PathBuf> {

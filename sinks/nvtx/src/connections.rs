@@ -31,6 +31,11 @@ pub(crate) const INTEREST: Interest = Interest::of(&[
     Kind::FlushStart,
     Kind::Stall,
     Kind::Error,
+    Kind::RailLost,
+    Kind::RailFenced,
+    Kind::RailResent,
+    Kind::RailRestored,
+    Kind::RailReweighted,
 ]);
 
 /// The open connections of one source. Both ends of one may be among them.
@@ -100,6 +105,17 @@ impl Connections {
             Event::Error(e) => {
                 let end = self.at(e.conn, e.direction)?;
                 end.mark(Label::Error, (0, Some(e.rail)), None);
+            }
+
+            Event::RailLost(e) => view.mark_rail((e.dev, e.rail), Label::RailLost, None),
+            Event::RailFenced(e) => view.mark_rail((e.dev, e.rail), Label::RailFenced, None),
+            Event::RailResent(e) => {
+                view.mark_rail((e.dev, e.rail), Label::RailResent, Some(e.bytes));
+            }
+            Event::RailRestored(e) => view.mark_rail((e.dev, e.rail), Label::RailRestored, None),
+            Event::RailReweighted(e) => {
+                let share = Some(e.share_permille.into());
+                view.mark_rail((e.dev, e.rail), Label::RailReweighted, share);
             }
 
             // These are shown by `operations`.

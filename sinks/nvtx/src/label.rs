@@ -1,4 +1,4 @@
-//! The ranges and marks of a connection.
+//! The ranges and marks of a connection or a rail.
 
 use crate::domain::Style;
 
@@ -14,7 +14,7 @@ macro_rules! labels {
     };
 }
 
-// Scripts written for aws-ofi-nccl know all but the last two, with an alpha of zero.
+// Scripts written for aws-ofi-nccl know those up to `Flush`, with an alpha of zero.
 labels! {
     Send "Send" 0xeb9234,
     Recv "Recv" 0x34eb37,
@@ -27,4 +27,9 @@ labels! {
     Flush "Flush" 0xa52a2a,
     Stall "Stall" 0xffd700,
     Error "Error" 0xff00ff,
+    RailLost "Rail_lost" 0x8b0000,
+    RailFenced "Rail_fenced" 0x808080,
+    RailResent "Rail_resent" 0xff8c00,
+    RailRestored "Rail_restored" 0x008000,
+    RailReweighted "Rail_reweighted" 0x4682b4,
 }

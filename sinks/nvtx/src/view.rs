@@ -43,6 +43,14 @@ impl View {
         })
     }
 
+    /// Marks what a link did about a rail. That belongs to no connection, so both views show it in
+    /// the rail's domain.
+    pub(crate) fn mark_rail(&self, (dev, rail): (u32, u8), label: Label, payload: Option<u64>) {
+        if let Some(domain) = self.rail(dev, rail) {
+            domain.mark(label as usize, payload);
+        }
+    }
+
     /// Destroys the domains of the rails that no connection uses.
     pub(crate) fn release_rails(&self) {
         lock(&self.rails).retain(|_, domain| Arc::strong_count(domain) > 1);

@@ -160,6 +160,48 @@ fabtrace ops: destroy"
     );
 }
 
+fn a_failover_is_marked_on_its_rail(view: &str) {
+    let (conn, dev, rail) = (7, 1, 1);
+    let calls = record(view, |_, emit| {
+        emit(&open());
+        emit(&events![
+            WriteSegmentStart { conn, dev, rail, bytes: 44 }
+            RailLost { dev, rail }
+            WriteSegmentComplete { conn, dev, rail, outcome: Outcome::Failed }
+            RailFenced { dev, rail }
+            RailResent { dev, rail, bytes: 44 }
+            RailRestored { dev, rail }
+            WriteSegmentStart { conn, dev, rail, bytes: 44 }
+            WriteSegmentComplete { conn, dev, rail }
+            RailReweighted { dev, rail, share_permille: 90 }
+        ]);
+    });
+    let Some(mut calls) = calls else { return };
+    let count = |what| calls.iter().filter(|call| call.contains(what)).count();
+    assert_eq!([": start", ": end"].map(count), [2, 2]);
+    calls.retain(|call| call.contains(": mark"));
+    assert_eq!(
+        shown(&calls),
+        "\
+fabtrace dev 1_1: mark Rail_lost #8b0000
+fabtrace dev 1_1: mark Rail_fenced #808080
+fabtrace dev 1_1: mark Rail_resent #ff8c00 44
+fabtrace dev 1_1: mark Rail_restored #008000
+fabtrace dev 1_1: mark Rail_reweighted #4682b4 90
+"
+    );
+}
+
+#[test]
+fn per_comm_marks_a_failover_on_its_rail() {
+    a_failover_is_marked_on_its_rail("PER_COMM");
+}
+
+#[test]
+fn per_dev_marks_a_failover_on_its_rail() {
+    a_failover_is_marked_on_its_rail("PER_DEV");
+}
+
 /// The recorder's reader checks that every range ended and every domain was destroyed.
 fn cut_short(view: &str, ranges: usize) {
     let calls = record(view, |_, emit| {

@@ -40,7 +40,9 @@ impl Shard {
     }
 
     fn clear_levels(&mut self) {
-        let is_level = |metric: &&Metric| matches!(metric.family().kind, Kind::Gauge | Kind::Age);
+        let is_level = |metric: &&Metric| {
+            matches!(metric.family().kind, Kind::Gauge | Kind::Age | Kind::Least)
+        };
         for at in Metric::ALL
             .iter()
             .filter(is_level)
@@ -75,7 +77,8 @@ impl Totals {
                 let (total, cell) = (self.0[at], shard.0[at].load(Relaxed));
                 self.0[at] = match (metric.family().kind, now_ns) {
                     (Kind::Age, Some(now)) if cell != 0 => total.max(now.saturating_sub(cell)),
-                    (Kind::Age, _) | (Kind::Gauge, None) => total,
+                    (Kind::Least, Some(_)) if cell != 0 && (total == 0 || cell < total) => cell,
+                    (Kind::Age | Kind::Least, _) | (Kind::Gauge, None) => total,
                     _ => total.wrapping_add(cell),
                 };
             }

@@ -107,7 +107,7 @@ impl Route {
     fn of(family: &Family) -> Self {
         match family.kind {
             Kind::Counter if !family.is_time() => Self::Counter,
-            Kind::Gauge | Kind::Age => Self::Gauge,
+            Kind::Gauge | Kind::Age | Kind::Least => Self::Gauge,
             Kind::Counter | Kind::Histogram(_) => Self::Lines,
         }
     }

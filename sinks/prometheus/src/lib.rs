@@ -9,6 +9,7 @@
 
 mod collective;
 mod counts;
+mod detours;
 mod exposition;
 mod file;
 mod http;

@@ -52,8 +52,11 @@ impl Page {
             let family = metric.family();
             exposition.describe(family);
             let rows = totals.0[metric.cells()].chunks(family.width()).enumerate();
-            let shown =
-                rows.filter(|(_, cells)| !family.is_sparse() || cells.iter().any(|&n| n != 0));
+            let shown = rows.filter(|&(row, cells)| {
+                !family.is_sparse()
+                    || cells.iter().any(|&n| n != 0)
+                    || (metric.covers_used_rails() && row < rails.len())
+            });
             for (row, cells) in shown {
                 let labels = labels_of(family, row, &rails);
                 exposition.add(family, labels.iter().chain(common), cells);

@@ -17,7 +17,8 @@ fn page() -> Result<String, std::fmt::Error> {
          <!-- Generated from sinks/prometheus/src/table.rs: \
          BLESS=1 cargo test -p fabtrace-prometheus -->\n\n\
          What the [Prometheus sink](../tasks/monitor.md) serves for each process. A series with a \
-         `device` or `function` label appears when it is first used; all others start at 0.\n\n\
+         `device` or `function` label appears when it is first used; all others start at 0. Those \
+         about a rail's losses and share appear with its first traffic.\n\n\
          | Metric | Type | Labels | Meaning |\n|---|---|---|---|\n",
     );
     let (mut values, mut buckets) = (BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());

@@ -35,6 +35,8 @@ pub(crate) enum Kind {
     Gauge,
     /// When something began, or 0. The greatest age is shown.
     Age,
+    /// A ratio in thousandths, or 0 for none. The least is shown, or else 1.
+    Least,
     /// A count for each of these upper bounds, one for the rest, and the sum.
     Histogram(&'static [u64]),
 }
@@ -104,6 +106,16 @@ metrics! {
     RailTransfers "rail_transfers_total" [Rail, DIRECTION] Counter;
     /// Time for which a rail had a write under way, summed over threads.
     RailBusy "rail_busy_seconds_total" [Rail] Counter;
+    /// Links that do without each rail now, because it failed.
+    RailLostLinks "rail_lost_links" [Rail] Gauge;
+    /// Times that a link stopped using each rail. Both ends count them.
+    RailLosses "rail_losses_total" [Rail] Counter;
+    /// Times that a link took each rail back into use.
+    RailRestorations "rail_restorations_total" [Rail] Counter;
+    /// Bytes that did not arrive on each rail, and were sent again.
+    RailResentBytes "rail_resent_bytes_total" [Rail] Counter;
+    /// Each rail's share of a message, where 1 is an equal share. Of links with unequal shares, the least.
+    RailShare "rail_share_ratio" [Rail] Least;
 
     /// Requests that are posted and not complete. Each buffer of a grouped receive is one.
     OpenRequests "open_requests" [DIRECTION] Gauge;
@@ -175,6 +187,16 @@ impl Metric {
         STARTS[self as usize]..STARTS[self as usize + 1]
     }
 
+    /// Whether it has a series for each rail that has carried traffic. An alert then sees a rail's
+    /// first loss as an increase.
+    pub(crate) fn covers_used_rails(self) -> bool {
+        use Metric::*;
+        matches!(
+            self,
+            RailLostLinks | RailLosses | RailRestorations | RailResentBytes | RailShare
+        )
+    }
+
     /// The first cell of the series whose labels have these numbers.
     #[inline(always)]
     pub(crate) fn cell<const N: usize>(self, values: [usize; N]) -> usize {
@@ -201,7 +223,7 @@ impl Family {
     pub(crate) const fn width(&self) -> usize {
         match self.kind {
             Kind::Histogram(bounds) => bounds.len() + 2,
-            Kind::Counter | Kind::Gauge | Kind::Age => 1,
+            Kind::Counter | Kind::Gauge | Kind::Age | Kind::Least => 1,
         }
     }
 
@@ -209,7 +231,7 @@ impl Family {
     pub(crate) fn type_name(&self) -> &'static str {
         match self.kind {
             Kind::Counter => "counter",
-            Kind::Gauge | Kind::Age => "gauge",
+            Kind::Gauge | Kind::Age | Kind::Least => "gauge",
             Kind::Histogram(_) => "histogram",
         }
     }
@@ -227,7 +249,11 @@ impl Family {
 
     /// A cell or a bound in the metric's unit.
     pub(crate) fn scale(&self, value: u64) -> f64 {
-        value as f64 / if self.is_time() { S as f64 } else { 1.0 }
+        match (self.kind, value) {
+            (Kind::Least, 0) => 1.0,
+            (Kind::Least, _) => value as f64 / 1e3,
+            _ => value as f64 / if self.is_time() { S as f64 } else { 1.0 },
+        }
     }
 
     /// The same as text, in which a whole number keeps all of its 64 bits.

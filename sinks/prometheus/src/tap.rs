@@ -9,6 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::collective;
 use crate::counts::{Registry, Shard};
+use crate::detours::Detours;
 use crate::label::RailId;
 use crate::open::{Key, Open};
 use crate::table::Metric;
@@ -34,6 +35,10 @@ pub(crate) const INTEREST: Interest = Interest::of(&[
     Kind::PollGap,
     Kind::Stall,
     Kind::Error,
+    Kind::RailLost,
+    Kind::RailResent,
+    Kind::RailRestored,
+    Kind::RailReweighted,
     Kind::OpStart,
     Kind::OpComplete,
 ]);
@@ -61,6 +66,7 @@ pub(crate) struct Counter {
     open: [Open; 2],
     connections: [FxHashSet<u64>; 2],
     rails: FxHashMap<RailId, RailUse>,
+    detours: Detours,
 }
 
 impl Tap for Counter {
@@ -99,6 +105,27 @@ impl Tap for Counter {
             }
             Event::PollGap(e) => shard.add(Metric::PollGap, [], e.duration_ns),
 
+            Event::RailLost(e) => {
+                let rail = self.rail((e.dev, e.rail)).number;
+                self.shard.add(Metric::RailLosses, [rail], 1);
+                self.detours.set_lost(&self.shard, (e.link, rail), true);
+            }
+            Event::RailResent(e) => {
+                let rail = self.rail((e.dev, e.rail)).number;
+                self.shard.add(Metric::RailResentBytes, [rail], e.bytes);
+            }
+            Event::RailRestored(e) => {
+                let rail = self.rail((e.dev, e.rail)).number;
+                let is_back = e.outcome == Outcome::Ok;
+                (self.shard).add(Metric::RailRestorations, [rail], is_back.into());
+                self.detours.set_lost(&self.shard, (e.link, rail), false);
+            }
+            Event::RailReweighted(e) => {
+                let rail = self.rail((e.dev, e.rail)).number;
+                let share = u64::from(e.share_permille) * u64::from(e.rails);
+                self.detours.set_share(&self.shard, (e.link, rail), share);
+            }
+
             Event::Rail(rail) => self.registry.describe(*rail),
             Event::ConnOpen(e) => self.connect(side(e.direction), e.conn),
             Event::ConnClose(e) => self.disconnect(side(e.direction), e.conn),
@@ -124,6 +151,7 @@ impl Tap for Counter {
             | Event::CtrlWriteComplete(_)
             | Event::CtrlRecv(_)
             | Event::FlushStart(_)
+            | Event::RailFenced(_)
             | Event::Dropped(_)
             | Event::CommOpen(_)
             | Event::CommClose(_)
@@ -149,6 +177,7 @@ impl Counter {
             open: Default::default(),
             connections: Default::default(),
             rails: FxHashMap::with_capacity_and_hasher(8, Default::default()),
+            detours: Detours::default(),
         }
     }
 

@@ -136,7 +136,7 @@ impl Copier {
             self.file.remove();
             leftovers::sweep_notes(&run_dir);
         }
-        if last.is_troubled() || last.moment.stalls > 0 {
+        if last.is_troubled() || last.moment.stalls > 0 || last.has_detours() {
             self.copy(Reason::Exit);
         }
     }

@@ -166,7 +166,7 @@ impl Sightings {
         }
 
         let mut flights = Table::default();
-        let mut departure = None;
+        let mut departure: Option<(_, u64, u64)> = None;
         let mut done = 0_u64;
         while let Some(Reverse(([conn, msg, detail, time_ns], index))) = heads.pop() {
             heads.extend(runs[index].next()?.map(|row| Reverse((row, index))));
@@ -175,7 +175,9 @@ impl Sightings {
                 numbers[detail as u32 as usize] as u64,
             );
             if detail >> 32 & 1 == DEPARTS {
-                departure = Some((what, process, time_ns));
+                // A segment may be sent again, and only its first departure precedes every arrival.
+                let first = departure.filter(|&(departed, ..)| departed == what);
+                departure = first.or(Some((what, process, time_ns)));
             } else if let Some((departed, from, sent_ns)) = departure.take()
                 && departed == what
                 && from != process

@@ -3,10 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use fabtrace_records::{Liveness, Recording};
-use fabtrace_sink::event::{Direction, RecvStart, SendStart};
+use fabtrace_records::{Liveness, Outage, Recording};
+use fabtrace_sink::event::{Direction, RailRestored, RecvStart, SendStart};
 use fabtrace_sink::{Event, Record};
 use fabtrace_timeline::{ReadError, Reader};
+use rustc_hash::FxHashSet;
 
 use crate::Error;
 
@@ -105,6 +106,37 @@ pub(crate) fn records(recording: &Recording) -> impl Iterator<Item = Record> + '
     })
 }
 
+/// The latest loss and share of each rail, unless the ring still holds them.
+fn overwritten_detours(recording: &Recording) -> Vec<(u64, Event)> {
+    let changes = recording.weightings.iter().map(|it| it.latest);
+    let mut events = Vec::from_iter(changes.map(|it| (it.time_ns, it.event.into())));
+    for Outage { lost, ended, .. } in &recording.outages {
+        events.push((lost.time_ns, lost.event.into()));
+        events.extend(ended.map(|ended| {
+            let restored = RailRestored {
+                link: lost.event.link,
+                dev: lost.event.dev,
+                rail: lost.event.rail,
+                duration_ns: ended.time_ns.saturating_sub(lost.time_ns),
+                outcome: ended.event,
+            };
+            (ended.time_ns, restored.into())
+        }));
+    }
+    let key = |time_ns: u64, event: &Event| match *event {
+        Event::RailLost(e) => Some((time_ns, event.kind(), e.link, e.rail)),
+        Event::RailRestored(e) => Some((time_ns, event.kind(), e.link, e.rail)),
+        Event::RailReweighted(e) => Some((time_ns, event.kind(), e.link, e.rail)),
+        _ => None,
+    };
+    if !events.is_empty() {
+        let ring = recording.records.iter();
+        let held = FxHashSet::from_iter(ring.filter_map(|it| key(it.time_ns, &it.event)));
+        events.retain(|(time_ns, event)| key(*time_ns, event).is_none_or(|it| !held.contains(&it)));
+    }
+    events
+}
+
 /// In order of time. A start that the ring holds too does no harm.
 fn from_tables(recording: &Recording) -> Vec<Record> {
     let mut events: Vec<(u64, Event)> = vec![(0, recording.process.into())];
@@ -127,6 +159,7 @@ fn from_tables(recording: &Recording) -> Vec<Record> {
             .iter()
             .map(|op| (op.time_ns, op.event.into())),
     );
+    events.extend(overwritten_detours(recording));
     events.extend(recording.requests.iter().map(|request| {
         let (conn, msg, op, bytes) = (request.conn, request.msg, request.op, request.bytes);
         let event = match request.direction {

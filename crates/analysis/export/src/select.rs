@@ -134,6 +134,12 @@ fn edge(event: &Event) -> Option<Edge> {
         Event::ProxyStepStart(e) => Start(span(e.span)),
         Event::NetPluginStart(e) => Start(span(e.span)),
         Event::SpanComplete(e) => End(span(e.span)),
+        Event::RailLost(e) => Start((Kind::RailLost, e.link, 0, e.rail)),
+        Event::RailRestored(e) => End((Kind::RailLost, e.link, 0, e.rail)),
+        Event::RailReweighted(e) => match (Kind::RailReweighted, e.link, 0, e.rail) {
+            key if e.share_permille == 0 => End(key),
+            key => Start(key),
+        },
         _ => return None,
     })
 }
@@ -241,6 +247,7 @@ impl<'a> Filter<'a> {
         match *event {
             _ if self.collectives.is_empty() => true,
             Event::Dropped(_) | Event::Error(_) => true,
+            Event::RailLost(_) | Event::RailRestored(_) | Event::RailReweighted(_) => true,
             Event::OpStart(op) => {
                 let selected = selects(op.func, op.seq);
                 self.ops.extend(selected.then_some(op.op));

@@ -104,6 +104,12 @@ impl Member {
                 self.comm_ranks.insert(open.rank);
             }
             event if is_identity(&event) => {}
+            // These are drawn, but may be repeated from long before this part began.
+            Event::RailLost(_) | Event::RailReweighted(_) => {
+                part.until_ns = part.until_ns.max(record.time_ns);
+                let first_ns = self.first_ns.unwrap_or(u64::MAX);
+                self.first_ns = Some(first_ns.min(record.time_ns));
+            }
             _ => {
                 part.from_ns = part.from_ns.min(record.time_ns);
                 part.until_ns = part.until_ns.max(record.time_ns);

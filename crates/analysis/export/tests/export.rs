@@ -10,6 +10,7 @@ use std::time::Duration;
 use common::{PERIOD_NS, Ring, START_NS, export};
 use fabtrace_export::{Error, Format, Job, Selection, Summary};
 use fabtrace_records::Recording;
+use fabtrace_sink::event::{RailFenced, RailLost, RailResent, RailRestored, RailReweighted};
 use fabtrace_sink::{Event, Record};
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
@@ -327,6 +328,78 @@ fn a_dump_shows_open_work_that_its_ring_has_lost() {
         merged
             .with("name", "thread_name")
             .any(|row| row["args"]["name"] == "recv from rank 3")
+    );
+}
+
+#[test]
+fn a_failover_is_drawn_once_and_what_holds_shows_in_any_part_of_the_job() {
+    const NAMES: [&str; 5] = ["lost", "fenced", "resent", "restored", "reweighted"];
+    let events: [Event; 6] = [
+        RailLost::default().into(),
+        RailFenced::default().into(),
+        RailResent::default().into(),
+        RailRestored::default().into(),
+        RailLost {
+            link: 1,
+            ..Default::default()
+        }
+        .into(),
+        RailReweighted {
+            share_permille: 90,
+            ..Default::default()
+        }
+        .into(),
+    ];
+    let early = (1..)
+        .zip(events)
+        .map(|(at, it)| Record::new(START_NS + at, 3, it));
+    let (ring, dir) = (Ring::default(), tempdir().unwrap());
+    let mut recording = Recording::from_records(early.chain(ring.records(0)));
+    let drawn = |recording: &Recording, from| {
+        recording.save(&dir.path().join("0.ftrec")).unwrap();
+        let merged = Merged::of(
+            dir.path(),
+            &Selection {
+                from,
+                ..Selection::default()
+            },
+        );
+        NAMES.map(|name| merged.with("name", &format!("rail_{name}")).count())
+    };
+    assert_eq!(drawn(&recording, None), [2, 1, 1, 1, 1]);
+    let later = Some(Duration::from_nanos(5 * PERIOD_NS));
+    assert_eq!(drawn(&recording, later), [1, 0, 0, 0, 1]);
+    recording.records = Recording::from_records(ring.records(0)).records;
+    assert_eq!(drawn(&recording, None), [2, 0, 0, 1, 1]);
+}
+
+#[test]
+fn a_segment_that_is_sent_again_after_it_arrived_moves_no_clock() {
+    let ring = Ring {
+        eager: false,
+        ..Ring::default()
+    };
+    let dir = run(&ring);
+    let mut records = Vec::from_iter(ring.records(0));
+    let is_segment = |it: &&Record| {
+        matches!(
+            it.event,
+            Event::WriteSegmentStart(_) | Event::WriteSegmentComplete(_)
+        )
+    };
+    let again = |it: &Record| Record::new(it.time_ns + 3 * PERIOD_NS, it.source, it.event);
+    let resent = Vec::from_iter(records.iter().filter(is_segment).take(2).map(again));
+    records.extend(resent);
+    records.sort_by_key(|it| it.time_ns);
+    ring.save(0, &dir.path().join("0.pftrace"), records.into_iter());
+    let merged = Merged::all(dir.path());
+    assert_eq!(merged.summary.early_receives, 0);
+    for process in &merged.summary.processes {
+        assert_eq!((process.clock.offset_ns, process.unfinished), (0, 0));
+    }
+    assert_eq!(
+        merged.with("name", "segment").count() as u64,
+        ring.ranks * ring.rounds + 1
     );
 }
 

@@ -6,7 +6,7 @@ use fabtrace_sink::{Event, Kind};
 use crate::beat::{self, Beat};
 use crate::shared::ring::{CHUNK_STATE, LINE_WORDS};
 use crate::shared::table::Region;
-use crate::{MAX_RAILS, Part, digest};
+use crate::{MAX_RAILS, Part, detour, digest};
 
 pub(crate) const LIVE_MAGIC: [u8; 8] = *b"FABTLIVE";
 pub(crate) const VERSION: u64 = 2;
@@ -114,10 +114,11 @@ pub(crate) enum TableId {
     Connections,
     Ring,
     Beats,
+    Detours,
 }
 
 impl TableId {
-    pub(crate) const ALL: [Self; 13] = [
+    pub(crate) const ALL: [Self; 14] = [
         Self::Process,
         Self::Settings,
         Self::Rails,
@@ -131,6 +132,7 @@ impl TableId {
         Self::Connections,
         Self::Ring,
         Self::Beats,
+        Self::Detours,
     ];
 
     /// Where its row of the directory begins.
@@ -152,6 +154,7 @@ impl TableId {
             Self::Connections => Part::Connections,
             Self::Ring => Part::Records,
             Self::Beats => Part::Beats,
+            Self::Detours => Part::Detours,
         }
     }
 
@@ -162,6 +165,7 @@ impl TableId {
             // When it began.
             Self::Operations if version >= CHECKED => 1,
             Self::Beats => Beat::WORDS,
+            Self::Detours => detour::STATE_WORDS,
             Self::Settings => SETTINGS_WORDS,
             Self::Connections => connection::WORDS,
             Self::Totals => total::WORDS,
@@ -190,6 +194,10 @@ impl TableId {
             Self::Latest | Self::Operations => share(32, holding(Kind::OpStart)),
             Self::Requests => share(16, holding(Kind::SendStart).max(holding(Kind::RecvStart))),
             Self::Connections => share(8, holding(Kind::ConnOpen)),
+            Self::Detours => share(
+                64,
+                holding(Kind::RailLost).max(holding(Kind::RailReweighted)),
+            ),
             Self::Beats => fixed(beat::CELLS, 0),
             Self::Ring => {
                 // Small files get small chunks, so that hundreds of sources still have one each.
@@ -215,7 +223,8 @@ pub(crate) fn plan(words: usize) -> [Region; TableId::ALL.len()] {
     let (mut regions, mut offset) = ([Region::default(); _], header::WORDS);
     let mut order = TableId::ALL;
     // The heartbeats come first, since a file that is cut short is of no use without them.
-    order.rotate_right(1);
+    // The ring comes last, and takes what is left.
+    order.sort_by_key(|&id| (id != TableId::Beats, id == TableId::Ring));
     for id in order {
         let (cells, cell_words) = id.shape(words, words - offset);
         let region = Region {

@@ -7,6 +7,7 @@
 
 mod area;
 mod beat;
+mod detour;
 mod digest;
 mod dump;
 mod ending;
@@ -27,6 +28,7 @@ mod write;
 
 use std::time::Duration;
 
+pub use detour::{Outage, Weighting};
 pub use digest::Digest;
 pub use ending::{Ending, is_written_by, watch_for_end};
 use file::MAX_FILE_BYTES;

@@ -20,7 +20,7 @@ use crate::shared::ring::LINE_WORDS;
 use crate::shared::table::Region;
 use crate::{
     Communicator, Connection, Counters, Depth, Digest, Gap, Liveness, LoadError, Loss, Moment,
-    Part, Recording, Records, Request, Timed, Total, series,
+    Outage, Part, Recording, Records, Request, Timed, Total, Weighting, series,
 };
 
 /// A busy cell is whole again within nanoseconds, unless its writer lost the CPU or died.
@@ -65,8 +65,11 @@ pub(crate) fn read(words: &[AtomicU64], depth: Depth) -> Result<Recording, LoadE
             _ => reader.gap(Part::Operations, Loss::Torn, 1),
         }
     }
+    let (outages, weightings) = reader.detours();
     let mut recording = Recording {
         process,
+        outages,
+        weightings,
         settings: reader.table(TableId::Settings, settings).concat(),
         rails: (events!(Rails, Rail).iter().map(|rail| rail.event)).collect(),
         errors: by_time(events!(Errors, Error)),
@@ -162,6 +165,29 @@ impl Reader<'_> {
         beats.sort_by_key(|beat| beat.number);
         beats.dedup_by_key(|beat| beat.number);
         beats
+    }
+
+    fn detours(&mut self) -> (Vec<Outage>, Vec<Weighting>) {
+        let (mut outages, mut weightings) = (Vec::new(), Vec::new());
+        // Earlier releases leave this row of the directory blank.
+        if (0..row::WORDS).all(|at| self.word(TableId::Detours.row() + at) == 0) {
+            return (outages, weightings);
+        }
+        let parse = |entry: Entry<'_>| Some((entry.event()?, *entry.state.first_chunk()?));
+        for ((time_ns, event), state) in self.table(TableId::Detours, parse) {
+            match event {
+                Event::RailLost(event) => {
+                    outages.push(Outage::unpack(Timed { time_ns, event }, state));
+                }
+                Event::RailReweighted(event) => {
+                    weightings.push(Weighting::unpack(Timed { time_ns, event }, state));
+                }
+                _ => self.gap(Part::Detours, Loss::Torn, 1),
+            }
+        }
+        outages.sort_by_key(|it| it.lost.time_ns);
+        weightings.sort_by_key(|it| it.latest.time_ns);
+        (outages, weightings)
     }
 
     fn moment(&self, beat: &Beat) -> Moment {

@@ -11,7 +11,7 @@ use fabtrace_sink::event::{
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Ending, Pace, Records};
+use crate::{Digest, Ending, Outage, Pace, Records, Weighting};
 
 /// The most rails that a device has.
 pub const MAX_RAILS: usize = 4;
@@ -40,6 +40,11 @@ pub struct Recording {
     pub errors: Vec<Timed<Error>>,
     /// Its latest stalls, oldest first. Those that last are also marked in `requests`.
     pub stalls: Vec<Timed<Stall>>,
+    /// The rails that its links have lost, by their latest loss. Those that are back stay until
+    /// their room is needed.
+    pub outages: Vec<Outage>,
+    /// The rails whose share its links have changed, by their latest change. They stay likewise.
+    pub weightings: Vec<Weighting>,
     /// Its open sends and receives, oldest first.
     pub requests: Vec<Request>,
     /// Its open collectives and P2p operations, oldest first.
@@ -85,6 +90,11 @@ impl Recording {
         self.moment.errors > 0
             || self.moment.unfinished > 0
             || totals.any(|total| total.counters.failed > 0)
+    }
+
+    /// Whether a link has ever lost a rail, or found one slow.
+    pub fn has_detours(&self) -> bool {
+        !self.outages.is_empty() || self.weightings.iter().any(|it| it.slow_speed().is_some())
     }
 
     /// Whether anything has failed or is still open.
@@ -366,6 +376,8 @@ named! {
         Records = "events",
         /// [`Recording::paces`].
         Beats = "heartbeats",
+        /// [`Recording::outages`] and [`Recording::weightings`].
+        Detours = "lost and reweighted rails",
     }
 
     /// Why entries are missing.

@@ -158,6 +158,60 @@ fn connections_registrations_and_faults_are_counted() {
 }
 
 #[test]
+fn a_rail_is_lost_for_as_long_as_any_link_does_without_it() {
+    let mut rank = Rank::start(&[]);
+    let expect = |rank: &Rank, values: [f64; 4]| {
+        let names = [
+            "lost_links",
+            "losses_total",
+            "restorations_total",
+            "resent_bytes_total",
+        ];
+        for (name, value) in names.into_iter().zip(values) {
+            rank.expect(&[(&format!("rail_{name}{{device=0,rail=1}}"), value)]);
+        }
+    };
+    rank.emit(1, event!(WriteSegmentStart, rail: 1, bytes: 500));
+    expect(&rank, [0.0; 4]);
+    rank.emit(2, event!(RailLost, link: 1, rail: 1));
+    rank.emit(2, event!(RailLost, link: 2, rail: 1));
+    rank.emit(
+        2,
+        event!(WriteSegmentComplete, rail: 1, outcome: Outcome::Failed),
+    );
+    rank.emit(3, event!(RailResent, link: 1, rail: 1, bytes: 500));
+    expect(&rank, [2.0, 2.0, 0.0, 500.0]);
+    rank.emit(4, event!(RailRestored, link: 1, rail: 1, outcome: OK));
+    expect(&rank, [1.0, 2.0, 1.0, 500.0]);
+    rank.emit(
+        5,
+        event!(RailRestored, link: 2, rail: 1, outcome: Outcome::Unfinished),
+    );
+    expect(&rank, [0.0, 2.0, 1.0, 500.0]);
+    rank.expect(&[("failed_requests_total{direction=send,outcome=failed}", 0.0)]);
+}
+
+#[test]
+fn a_rails_share_is_the_least_of_any_link_and_source() {
+    const SHARE: &str = "rail_share_ratio{device=0,rail=0}";
+    let mut rank = Rank::start(&[]);
+    let share = |link, share_permille| event!(RailReweighted, link, rails: 2, share_permille);
+    send_eagerly(&mut rank.emitter, 0, 0);
+    rank.expect(&[(SHARE, 1.0)]);
+    let mut other = Emitter::new(&rank.context.hub);
+    other.emit(|| share(1, 200));
+    rank.emit(1, share(2, 90));
+    rank.emit(1, share(3, 300));
+    rank.expect(&[(SHARE, 0.18)]);
+    rank.emit(2, share(2, 0));
+    rank.expect(&[(SHARE, 0.4)]);
+    drop(other);
+    rank.expect(&[(SHARE, 0.6)]);
+    rank.emit(3, share(3, 0));
+    rank.expect(&[(SHARE, 1.0)]);
+}
+
+#[test]
 fn collective_bandwidths_follow_nccl_tests() {
     let mut rank = Rank::start(&[]);
     rank.emit(1, event!(OpStart, func: Func::AllReduce));
@@ -235,7 +289,7 @@ fn counters_are_exact_across_threads_while_another_sink_drops() {
 }
 
 #[test]
-fn the_worst_case_stays_within_2000_series_and_passes_promtool() {
+fn the_worst_case_stays_within_2400_series_and_passes_promtool() {
     let mut rank = Rank::start(&[]);
     for (dev, rail) in (0..100).flat_map(|dev| (0..4).map(move |rail| (dev, rail))) {
         let conn = u64::from(dev) << 8 | u64::from(rail);
@@ -244,6 +298,13 @@ fn the_worst_case_stays_within_2000_series_and_passes_promtool() {
         rank.emit(1, event!(EagerSendStart, conn, dev, rail, bytes: 1));
         rank.emit(1, event!(EagerRecv, conn, dev, rail, bytes: 1));
         rank.emit(1, event!(RecvSegmentComplete, conn, dev, rail, bytes: 1));
+        rank.emit(1, event!(RailLost, link: conn, dev, rail));
+        rank.emit(1, event!(RailResent, dev, rail, bytes: 1));
+        rank.emit(1, event!(RailRestored, dev, rail, outcome: OK));
+        rank.emit(
+            1,
+            event!(RailReweighted, dev, rail, rails: 4, share_permille: 9),
+        );
         rank.emit(1, event!(WriteSegmentStart, conn, dev, rail));
         rank.emit(
             2,
@@ -259,7 +320,7 @@ fn the_worst_case_stays_within_2000_series_and_passes_promtool() {
         (rank.context.hub).attach(&format!("sink{number}"), Arc::new(sink));
     }
     let series = rank.scrape();
-    assert!((1800..=2000).contains(&series.len()), "{}", series.len());
+    assert!((2200..=2400).contains(&series.len()), "{}", series.len());
     let overflow = "rail_bytes_total{device=other,rail=other,direction=recv,path=eager}";
     assert_eq!(series[overflow], 400.0 - 64.0);
     assert!(rank.page().contains(r#"nic="a\\\"b\n""#));

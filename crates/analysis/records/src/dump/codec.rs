@@ -6,14 +6,14 @@
 use crate::varint;
 use fabtrace_sink::event::{
     CallStall, CommOpen, ConnOpen, Direction, Error, Fault, OpBegin, OpStart, Outcome, Process,
-    Rail, Stall, WaitFor,
+    Rail, RailLost, RailReweighted, Stall, WaitFor,
 };
 use fabtrace_sink::{Event, Kind};
 
 use crate::layout::choice;
 use crate::{
-    Communicator, Connection, Counters, Digest, Ending, Gap, Liveness, Loss, Moment, Pace, Part,
-    Reason, Request, Timed, Total,
+    Communicator, Connection, Counters, Digest, Ending, Gap, Liveness, Loss, Moment, Outage, Pace,
+    Part, Reason, Request, Timed, Total, Weighting,
 };
 
 pub(super) trait Codec: Sized {
@@ -85,7 +85,17 @@ macro_rules! events {
 }
 
 events!(
-    CallStall, CommOpen, ConnOpen, Error, OpBegin, OpStart, Process, Rail, Stall
+    CallStall,
+    CommOpen,
+    ConnOpen,
+    Error,
+    OpBegin,
+    OpStart,
+    Process,
+    Rail,
+    RailLost,
+    RailReweighted,
+    Stall
 );
 
 macro_rules! structs {
@@ -116,6 +126,7 @@ structs! {
         reason, liveness, taken_wall_ns, started_ns, heartbeat_ns, heartbeat_wall_ns,
         overwritten_ns, errors, stalls, unfinished, ending, drift_ppb, may_lag
     }
+    Outage { lost, ended, losses, earlier_ns, out_ns, longest_ns, resent_bytes }
     Pace {
         first_ns, last_ns, operations, cpu_ns, gpu_ns, blind_ns, core_wait_ns, pauses_ns, rests,
         rests_ns
@@ -125,6 +136,9 @@ structs! {
     }
     Timed<E> { time_ns, event }
     Total { dev, direction, counters }
+    Weighting {
+        latest, slow_ns, slow_until_ns, slow_share_permille, slow_rails, slow_gain_percent
+    }
 }
 
 impl<T: Codec, const N: usize> Codec for [T; N] {

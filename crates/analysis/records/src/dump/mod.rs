@@ -37,7 +37,8 @@ macro_rules! for_each_list {
     ($each:ident) => {
         $each! {
             2 gaps, 3 errors, 4 stalls, 5 rails, 6 communicators, 7 latest, 8 operations,
-            9 requests, 10 totals, 11 connections, 12 settings, 13 begun, 14 paces, 15 calls
+            9 requests, 10 totals, 11 connections, 12 settings, 13 begun, 14 paces, 15 calls,
+            16 outages, 17 weightings
         }
     };
 }

@@ -22,6 +22,7 @@ const ORDER: [TableId; TableId::ALL.len()] = [
     TableId::Rails,
     TableId::Errors,
     TableId::Stalls,
+    TableId::Detours,
     TableId::Requests,
     TableId::Operations,
     TableId::Latest,

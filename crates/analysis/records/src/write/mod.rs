@@ -1,5 +1,6 @@
 //! Turns events into stores to memory, on the threads that emit them, and keeps the live file.
 
+mod detours;
 mod ends;
 mod live_file;
 mod mirror;

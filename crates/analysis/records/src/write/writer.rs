@@ -8,6 +8,7 @@ use fabtrace_sink::event::{Outcome, WaitFor};
 use fabtrace_sink::{Event, Interest, Kind};
 
 use super::Store;
+use super::detours::Detours;
 use super::operations::Operations;
 use super::traffic::{Leg, Traffic};
 use crate::layout::{self, RecordBuffer, TableId, header};
@@ -20,6 +21,7 @@ pub struct Writer {
     pen: Pen,
     traffic: Traffic,
     operations: Operations,
+    detours: Detours,
     buffer: RecordBuffer,
 }
 
@@ -43,6 +45,7 @@ impl Writer {
             pen: Pen::new(source),
             traffic: Traffic::new(store),
             operations: Operations::new(store),
+            detours: Detours::default(),
             buffer: [0; _],
         }
     }
@@ -154,6 +157,11 @@ impl Writer {
                 store.raise(header::ERRORS);
             }
 
+            Event::RailLost(e) => self.detours.lose(store, now, *e),
+            Event::RailResent(e) => self.detours.resend(store, e),
+            Event::RailRestored(e) => self.detours.restore(store, now, e),
+            Event::RailReweighted(e) => self.detours.reweight(store, now, *e),
+
             Event::CommOpen(e) => operations.join(store, e, record),
             Event::CommClose(e) => operations.leave(store, e, now),
             Event::OpStart(e) => operations.start(store, e, now, record),
@@ -185,6 +193,7 @@ impl Writer {
             | Event::FlushStart(_)
             | Event::FlushComplete(_)
             | Event::PollGap(_)
+            | Event::RailFenced(_)
             | Event::Dropped(_)
             | Event::CallStart(_)
             | Event::ProxyOpStart(_)
@@ -203,6 +212,7 @@ impl Drop for Writer {
             self.pen.lift(self.store.ring());
             self.traffic.release(&self.store);
             self.operations.release(&self.store);
+            self.detours.release(&self.store);
         }
     }
 }

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use fabtrace_sink::event::{Direction, Process};
-use fabtrace_sink::{Event, Record};
+use fabtrace_sink::{Event, Kind, Record};
 use rustc_hash::FxHashMap;
 
 use super::MAX_OPEN;
 
-/// Whether an event says what something is, not what happened. Its time may be long past.
+/// Whether an event only says what something is, not what happened. Its time may be long past.
 pub fn is_identity(event: &Event) -> bool {
     matches!(
         event,
@@ -31,12 +31,14 @@ pub(super) struct Identity {
     rails: BTreeMap<(u32, u8), Record>,
     comms: BTreeMap<(u64, i32), Record>,
     conns: FxHashMap<(u64, Direction), Record>,
+    /// The rails that are lost or reweighted, by link.
+    detours: BTreeMap<(Kind, u64, u8), Record>,
 }
 
 impl Identity {
     pub(super) fn note(&mut self, record: &Record) {
         // Only lost closes let these fill, and then only names are lost.
-        if self.rails.len() + self.comms.len() + self.conns.len() >= MAX_OPEN {
+        if self.rails.len() + self.comms.len() + self.conns.len() + self.detours.len() >= MAX_OPEN {
             *self = Self {
                 process: self.process,
                 ..Self::default()
@@ -49,6 +51,12 @@ impl Identity {
             Event::CommClose(close) => self.comms.remove(&(close.comm, close.rank)),
             Event::ConnOpen(open) => self.conns.insert((open.conn, open.direction), *record),
             Event::ConnClose(close) => self.conns.remove(&(close.conn, close.direction)),
+            Event::RailLost(e) => (self.detours).insert((Kind::RailLost, e.link, e.rail), *record),
+            Event::RailRestored(e) => self.detours.remove(&(Kind::RailLost, e.link, e.rail)),
+            Event::RailReweighted(e) => match (Kind::RailReweighted, e.link, e.rail) {
+                key if e.share_permille == 0 => self.detours.remove(&key),
+                key => self.detours.insert(key, *record),
+            },
             _ => None,
         };
     }
@@ -59,6 +67,7 @@ impl Identity {
             .chain(self.rails.values())
             .chain(self.comms.values())
             .chain(self.conns.values())
+            .chain(self.detours.values())
     }
 
     /// The `process` id at the other end of a connection; 0 if it is not known.

@@ -8,7 +8,7 @@ mod rows;
 mod spans;
 
 use arrayvec::ArrayVec;
-use fabtrace_sink::event::{Direction, Outcome, Process};
+use fabtrace_sink::event::{Direction, Outcome, Process, RailFenced, RailResent};
 use fabtrace_sink::{Event, Record, Value};
 
 pub use identity::{is_identity, process_name};
@@ -120,6 +120,15 @@ impl<C: Canvas> Timeline<C> {
             }
             Event::Register(_) | Event::Deregister(_) => self.instant(Row::Memory, record),
             Event::Stall(_) | Event::Error(_) => self.instant(Row::Alerts, record),
+            Event::RailLost(_) | Event::RailRestored(_) | Event::RailReweighted(_) => {
+                pen.identity.note(record);
+                self.instant(Row::Alerts, record);
+            }
+            Event::RailFenced(RailFenced { dev, rail, .. })
+            | Event::RailResent(RailResent { dev, rail, .. }) => {
+                let (dev, rail) = (*dev, *rail);
+                self.instant(Row::Rail { dev, rail }, record);
+            }
             Event::PollGap(gap) => {
                 let start_ns = time_ns.saturating_sub(gap.duration_ns);
                 let lane = pen.begin(Row::PollGaps, start_ns, "poll_gap", &fields(event));
