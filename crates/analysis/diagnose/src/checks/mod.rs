@@ -1,6 +1,7 @@
 //! The checks, and which of their findings explain which.
 
 mod coverage;
+mod detours;
 mod failure;
 mod first_end;
 mod habit;
@@ -15,6 +16,7 @@ pub(crate) use first_end::was_cancelled;
 pub(crate) use lateness::Survey;
 pub(crate) use links::Comparison;
 
+use self::detours::Detours;
 use crate::job::Job;
 use crate::{Finding, Kind};
 
@@ -36,12 +38,17 @@ pub(crate) fn run(job: &Job) -> Results {
     };
     let (findings, has_stopped) = stoppage(job);
     results.findings = findings;
+    let detours = Detours::new(job, has_stopped);
+    if has_stopped {
+        results.findings.extend(detours.besides(&results.findings));
+    }
     // The last moments of a job that has stopped are slow for that reason.
     let (links, straggler, polling) = match has_stopped {
         true => [Some("the job has stopped"); 3],
-        false => slowness(job, &mut results),
+        false => slowness(job, &detours, &mut results),
     }
     .into();
+    results.notes.extend(detours.notes);
     results.checks.extend([
         Check::new("slow_rail", "slow links", links),
         Check::new("straggler", "stragglers", straggler),
@@ -102,8 +109,11 @@ fn stoppage(job: &Job) -> (Vec<Finding>, bool) {
 }
 
 /// Adds what slows the job down. Returns why links, stragglers and polling could not be checked.
-fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
-    let (paths, mut findings) = links::find(job);
+fn slowness(job: &Job, detours: &Detours<'_>, results: &mut Results) -> [Option<&'static str>; 3] {
+    let paths = links::compare(job);
+    let timed = links::blame(job, &detours.credible(&paths));
+    let mut is_explained = !timed.is_empty() || detours.are_weighty();
+    let mut findings = detours.merge(timed);
     let has_messages = job.recorded().any(|(_, process)| !process.ends.is_empty());
     let has_flows = job
         .recorded()
@@ -114,7 +124,8 @@ fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
     });
     // A thread that does not poll makes its links look slow.
     if let Some(not_polling) = lateness::not_polling(job) {
-        findings = vec![not_polling];
+        findings = [vec![not_polling], detours.still_out()].concat();
+        is_explained = true;
     }
     let straggler;
     let late = match lateness::find(job) {
@@ -133,7 +144,7 @@ fn slowness(job: &Job, results: &mut Results) -> [Option<&'static str>; 3] {
         }
     };
     // A slow link keeps its two ends in NCCL's kernels, so that other ranks seem to rest more.
-    let late = late.filter(|_| findings.is_empty());
+    let late = late.filter(|_| !is_explained);
     results.paths = paths;
     results.findings.extend(findings.into_iter().chain(late));
     [

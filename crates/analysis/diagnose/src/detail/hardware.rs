@@ -35,7 +35,7 @@ pub(super) fn add(job: &Job, who: Who, finding: &mut Finding) {
 pub(super) fn add_path(job: &Job, finding: &mut Finding) {
     if !matches!(
         finding.kind,
-        Kind::SlowRail | Kind::StuckRail | Kind::Failed
+        Kind::SlowRail | Kind::LostRail | Kind::StuckRail | Kind::Failed
     ) {
         return;
     }
@@ -117,12 +117,16 @@ fn throttling(gpu: &Gpu) -> Option<String> {
     is_slow.then(|| format!("ran at {now} of {most} MHz, held down by {reasons}"))
 }
 
+/// Whether a rail of this name is that NIC. libfabric puts an ending on the name of an EFA card.
+pub(crate) fn is_nic(rail: &str, nic: &Nic) -> bool {
+    rail.trim_end_matches("-rdm") == nic.name
+}
+
 /// Over another transport the rank's NIC is not known, so each that has gone wrong is quoted.
 fn add_nics(job: &Job, who: Who, finding: &mut Finding) {
     let is_named = |nic: &Nic| {
         let rail = finding.culprit.nic.as_deref();
-        // libfabric puts an ending on the name of an EFA card.
-        rail.map(|rail| rail.trim_end_matches("-rdm") == nic.name)
+        rail.map(|rail| is_nic(rail, nic))
     };
     let mut evidence = Vec::new();
     for nic in nics(&job[who]).filter(|nic| is_named(nic) != Some(false)) {

@@ -8,6 +8,7 @@ mod stacks;
 
 pub use calls::CallSite;
 pub(crate) use calls::Cited;
+pub(crate) use hardware::is_nic;
 pub(crate) use stacks::{Group, groups, unread};
 
 use crate::job::{Job, Who};

@@ -49,7 +49,7 @@ pub struct Culprit {
     /// Where one path is slow and either end may be at fault, the other fields name the sending
     /// end, and this names the other.
     pub far_end: Option<FarEnd>,
-    /// Where one path is stuck and nothing shows at which end: its sender and its receiver.
+    /// Where one path is stuck or lost and nothing shows at which end: its sender and its receiver.
     pub ends: Option<[FarEnd; 2]>,
 }
 
@@ -94,6 +94,8 @@ pub enum Kind {
     NotPolling,
     /// The job is stuck or has failed, and the record does not show why.
     CannotTell,
+    /// A rail has failed, for good or again and again, and the job has routed around it.
+    LostRail,
 }
 
 impl Kind {
@@ -104,7 +106,10 @@ impl Kind {
 
     /// Whether it is about the job's end, as against its speed.
     pub fn stops_the_job(self) -> bool {
-        !matches!(self, Self::SlowRail | Self::Straggler | Self::NotPolling)
+        !matches!(
+            self,
+            Self::SlowRail | Self::LostRail | Self::Straggler | Self::NotPolling
+        )
     }
 
     pub(super) fn label(self) -> &'static str {
@@ -119,6 +124,7 @@ impl Kind {
             Self::StuckRail => "Stuck rail",
             Self::Failed => "Failed",
             Self::SlowRail => "Slow rail",
+            Self::LostRail => "Lost rail",
             Self::Straggler => "Straggler",
             Self::NotPolling => "Not polling",
             Self::CannotTell => "Cannot tell",

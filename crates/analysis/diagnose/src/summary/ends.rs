@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::{Clock, SILENCE, stored};
-use crate::Seconds;
+use crate::{Seconds, stats};
 
 /// The most samples kept of one process.
 const MAX_SAMPLES: usize = 4096;
@@ -139,13 +139,18 @@ impl Sample {
     }
 }
 
+/// After the loss of a rail, a message may leave or arrive on one rail twice. Nothing then says which
+/// departure belongs to which arrival, so those are left out.
 fn matched<'a>(
     departures: &'a [Sample],
     arrivals: &'a [Sample],
 ) -> impl Iterator<Item = (&'a Sample, Seconds)> {
-    departures.iter().filter_map(|left| {
-        let found = arrivals.binary_search_by_key(&left.key(), Sample::key);
-        Some((left, arrivals[found.ok()?].time - left.time))
+    let alike = departures.chunk_by(|a, b| a.key() == b.key());
+    alike.filter_map(|alike| {
+        let left = stats::sole(alike)?;
+        let later = &arrivals[arrivals.partition_point(|it| it.key() < left.key())..];
+        let arrived = stats::sole(later.iter().take_while(|it| it.key() == left.key()))?;
+        Some((left, arrived.time - left.time))
     })
 }
 

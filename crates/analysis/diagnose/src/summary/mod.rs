@@ -2,6 +2,7 @@
 //!
 //! Times are by the wall clock of the process's host, until the job shifts them onto one clock.
 
+mod detours;
 mod ends;
 mod member;
 mod op;
@@ -21,6 +22,7 @@ use fabtrace_sink::event::Rail;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use detours::{Detours, LinkRail, LostRail, SharedRail};
 pub(crate) use ends::{End, Open};
 pub(crate) use member::{Flow, FlowKey, Member};
 pub(crate) use op::{Op, Stage};
@@ -116,6 +118,9 @@ pub(crate) struct Process {
     /// Why its agent gave no answer.
     #[serde(skip)]
     pub(crate) unheard: Option<String>,
+    /// Left out if empty, so that earlier releases can read the summary.
+    #[serde(default, skip_serializing_if = "Detours::is_empty")]
+    pub(crate) detours: Detours,
 }
 
 /// Reads a process's event times on its host's wall clock, which its neighbours share.
@@ -205,6 +210,7 @@ impl Process {
             failures,
             set_ups: set_ups.finish(),
             rails: recording.rails.clone(),
+            detours: Detours::new(recording, clock),
             ends,
             members,
             time,
@@ -280,6 +286,7 @@ impl Process {
         (self.ends.iter().map(|end| Peer::of(&end.open)))
             .chain(self.failures.iter().filter_map(|failure| failure.peer))
             .chain(self.set_ups.iter().filter_map(|set_up| set_up.peer))
+            .chain(self.detours.rails().map(|rail| rail.peer))
     }
 
     /// Whether it has an operation or a message that did not end.
@@ -311,6 +318,7 @@ impl Process {
     pub(crate) fn is_possible(&mut self) -> bool {
         let is_time = |time: Seconds| time.abs() <= LATEST;
         let waits = self.ends.iter().map(|end| end.waited);
+        let waits = waits.chain(self.detours.spans());
         (self.time.spans().chain(waits).chain([self.stall_after])).all(is_time)
             && self.is_recorded()
             && (0.0..=self.stall_after).contains(&self.patience)
@@ -331,6 +339,7 @@ impl Process {
             .chain(self.paces.iter_mut().map(|(time, _)| time))
             .chain(self.set_ups.iter_mut().map(|set_up| &mut set_up.since))
             .chain(self.failures.iter_mut().map(|failure| &mut failure.time))
+            .chain(self.detours.times())
             .chain(self.ends.iter_mut().flat_map(End::times))
             .chain(self.members.iter_mut().flat_map(Member::times))
     }

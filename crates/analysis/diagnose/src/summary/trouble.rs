@@ -30,6 +30,7 @@ macro_rules! peer {
         })
     };
 }
+pub(super) use peer;
 
 impl Peer {
     pub(crate) fn of(open: &ConnOpen) -> Self {

@@ -1,5 +1,6 @@
 //! Verdicts on generated jobs, in the situations that real NCCL gets into.
 
+mod detours;
 mod failures;
 mod files;
 mod hangs;

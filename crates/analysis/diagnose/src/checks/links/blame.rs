@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::paths::Port;
-use super::{Comparison, PATH_ADVICE};
+use super::{Comparison, NIC_ADVICE, PATH_ADVICE, RAIL_ADVICE};
 use crate::job::Job;
 use crate::{Culprit, Finding, Kind, Seconds, stats, words};
 
@@ -138,10 +138,7 @@ fn describe(job: &Job, known: Option<Port>, paths: &[Comparison], healthy: usize
     let summary = format!("{what} is slow {place}: its data arrives {late} late.");
     let mut culprit = job.blame_rail(who, dev, path.rail);
     let advice = match known {
-        Some(_) => {
-            "Check that NIC's link speed and error counters, its cable and its switch port. \
-             Drain the host if they do not explain it."
-        }
+        Some(_) => NIC_ADVICE,
         None => {
             culprit.far_end = Some(job.end_of_path(path.to.0));
             PATH_ADVICE
@@ -176,12 +173,11 @@ fn everywhere(slow: &[Comparison]) -> Finding {
     let (rail, late) = (slow[0].path.rail, words::duration(lag(slow)));
     let what = rail.map_or("The network".to_owned(), |rail| format!("Rail {rail}"));
     let summary = format!("{what} is slow across the job: its data arrives {late} late.");
-    let advice = "No single NIC explains it. Check the switches, and what else uses them.";
     let culprit = Culprit {
         rail,
         ..Culprit::default()
     };
-    Finding::new(Kind::SlowRail, summary, advice)
+    Finding::new(Kind::SlowRail, summary, RAIL_ADVICE)
         .blaming(culprit)
         .because(format!("It lags on {} paths.", slow.len()))
 }

@@ -12,7 +12,7 @@ const SLOTS: u32 = 8;
 const CLOCK_DOUBT: f64 = 4.0;
 
 /// A process and its device.
-pub(super) type Port = (Who, u32);
+pub(in crate::checks) type Port = (Who, u32);
 
 /// One rail from one port to another; or, over another transport, all from one rank to another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
