@@ -7,7 +7,7 @@ groups:
 
       - alert: FabtraceStall
         # Any kind that a later release adds is taken for a stall.
-        expr: finding:fabtrace_finding:max{kind!~"died|failed|mismatch|slow_rail|straggler|not_polling"}
+        expr: finding:fabtrace_finding:max{kind!~"died|failed|mismatch|lost_rail|slow_rail|straggler|not_polling"}
         labels:
           severity: critical
         annotations: &finding
@@ -24,6 +24,12 @@ groups:
         expr: finding:fabtrace_finding:max{kind=~"died|failed|mismatch"}
         labels:
           severity: critical
+        annotations: *finding
+
+      - alert: FabtraceLostRail
+        expr: finding:fabtrace_finding:max{kind=~"lost_rail"}
+        labels:
+          severity: warning
         annotations: *finding
 
       - alert: FabtraceSlowRail
@@ -110,14 +116,38 @@ groups:
           summary: "A connection of {{ $labels.host }} pid {{ $labels.pid }} failed: {{ $labels.fault }}"
           description: "`fabtrace diagnose` says what failed first."
 
-      - alert: FabtraceSlowRail
-        # A rail that is busy under 1% of the time holds nothing up.
+      - alert: FabtraceLostRail
+        # One hitch may cost many links a rail, so this counts the scrapes that saw a new loss.
         expr: |
-          rail:fabtrace_write_bytes_per_second:mean2m
-            / ignoring (rail) group_left
-          max without (rail) (rail:fabtrace_write_bytes_per_second:mean2m)
-            < 0.5
-          and rate(fabtrace_rail_busy_seconds_total[2m]) > 0.01
+          count by (job_id, host, device, rail) (
+            (min_over_time(fabtrace_rail_lost_links[1m]) > 0 or changes(fabtrace_rail_losses_total[10m]) >= 3)
+              unless on (host, pid) time() - fabtrace_update_timestamp_seconds > 90
+          )
+          unless on () watch:fabtrace_is_sighted:bool == 1
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.host }} device {{ $labels.device }} rail {{ $labels.rail }} is out of use, or keeps failing"
+          description: The job routes around it. The fault may be at the far end, and `fabtrace diagnose` says which.
+
+      - alert: FabtraceSlowRail
+        # A rail that is busy under 1% of the time holds nothing up. Unequal shares follow measured speeds.
+        expr: |
+          (
+            (
+              fabtrace_rail_share_ratio / ignoring (rail) group_left max without (rail) (fabtrace_rail_share_ratio) < 0.5
+                and fabtrace_rail_share_ratio < 1
+                unless on (host, pid) time() - fabtrace_update_timestamp_seconds > 90
+            ) or (
+              rail:fabtrace_write_bytes_per_second:mean2m
+                / ignoring (rail) group_left
+              max without (rail) (rail:fabtrace_write_bytes_per_second:mean2m)
+                < 0.5
+              and rate(fabtrace_rail_busy_seconds_total[2m]) > 0.01
+            )
+          )
+          unless fabtrace_rail_lost_links > 0
           unless on () watch:fabtrace_is_sighted:bool == 1
         for: 5m
         labels:

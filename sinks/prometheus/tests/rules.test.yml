@@ -65,6 +65,74 @@ tests:
               summary: a device 0 rail 1 sends at 25% of its fastest sibling's speed
               description: "`fabtrace_provider_info` names its NIC. The fault may also be at the receiving end."
 
+  - name: a rail with a small share is slow, in one alert, unless it is lost
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_rail_share_ratio{host="a", device="0", rail="0"}', values: 1.8+0x20}
+      - {series: 'fabtrace_rail_share_ratio{host="a", device="0", rail="1"}', values: 0.18+0x20}
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="0", rail="0", direction="send", path="write"}', values: 0+3000x20}
+      - {series: 'fabtrace_rail_bytes_total{host="a", device="0", rail="1", direction="send", path="write"}', values: 0+600x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="0", rail="0"}', values: 0+3x20}
+      - {series: 'fabtrace_rail_busy_seconds_total{host="a", device="0", rail="1"}', values: 0+3x20}
+      # Device 1: mildly uneven.
+      - {series: 'fabtrace_rail_share_ratio{host="a", device="1", rail="0"}', values: 1.2+0x20}
+      - {series: 'fabtrace_rail_share_ratio{host="a", device="1", rail="1"}', values: 0.8+0x20}
+      # Device 2: it was slow before it was lost.
+      - {series: 'fabtrace_rail_share_ratio{host="a", device="2", rail="0"}', values: 1.8+0x20}
+      - {series: 'fabtrace_rail_share_ratio{host="a", device="2", rail="1"}', values: 0.18+0x20}
+      - {series: 'fabtrace_rail_lost_links{host="a", device="2", rail="1"}', values: 1+0x20}
+    alert_rule_test:
+      - eval_time: 8m
+        alertname: FabtraceSlowRail
+        exp_alerts:
+          - exp_labels: {host: a, device: 0, rail: 1, severity: warning}
+            exp_annotations:
+              summary: a device 0 rail 1 sends at 10% of its fastest sibling's speed
+              description: "`fabtrace_provider_info` names its NIC. The fault may also be at the receiving end."
+
+  - name: a rail that stays out or flaps gives one alert for its host, and one hitch gives none
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_rail_lost_links{host="dead", pid="1", device="0", rail="1"}', values: 0 2+0x19}
+      - {series: 'fabtrace_rail_lost_links{host="dead", pid="2", device="0", rail="1"}', values: 0 1+0x19}
+      - {series: 'fabtrace_rail_losses_total{host="flaps", pid="3", device="0", rail="1"}', values: 0 1 1 2 2 3+0x15}
+      - {series: 'fabtrace_rail_lost_links{host="hitch", pid="4", device="0", rail="1"}', values: 0 5 0+0x18}
+      - {series: 'fabtrace_rail_losses_total{host="hitch", pid="4", device="0", rail="1"}', values: 0 5 8+0x18}
+      - {series: 'fabtrace_rail_lost_links{host="killed", pid="5", device="0", rail="1"}', values: 1+0x20}
+      - {series: 'fabtrace_update_timestamp_seconds{host="killed", pid="5"}', values: 0+0x20}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: FabtraceLostRail
+        exp_alerts:
+          - exp_labels: {host: dead, device: 0, rail: 1, severity: warning}
+            exp_annotations:
+              summary: dead device 0 rail 1 is out of use, or keeps failing
+              description: The job routes around it. The fault may be at the far end, and `fabtrace diagnose` says which.
+          - exp_labels: {host: flaps, device: 0, rail: 1, severity: warning}
+            exp_annotations:
+              summary: flaps device 0 rail 1 is out of use, or keeps failing
+              description: The job routes around it. The fault may be at the far end, and `fabtrace diagnose` says which.
+
+  - name: with a watch, a dead NIC gives one warning, which names it and not its peers
+    interval: 30s
+    input_series:
+      - {series: 'fabtrace_rail_lost_links{host="a", pid="1", device="0", rail="1"}', values: 1+0x10}
+      - {series: 'fabtrace_rail_lost_links{host="b", pid="2", device="0", rail="1"}', values: 2+0x10}
+      - {series: 'fabtrace_watch_agents{state="answering"}', values: 2+0x10}
+      - {series: 'fabtrace_watch_agents{state="lost"}', values: 0+0x10}
+      - {series: fabtrace_watch_timestamp_seconds, values: 0+30x10}
+      - {series: 'fabtrace_finding{job_id="7", kind="lost_rail", host="b", rank="9", nic="eth1"}', values: 1+0x10}
+    promql_expr_test:
+      - {expr: count(ALERTS), eval_time: 4m, exp_samples: [{value: 1}]}
+    alert_rule_test:
+      - eval_time: 4m
+        alertname: FabtraceLostRail
+        exp_alerts:
+          - exp_labels: {job_id: 7, kind: lost_rail, host: b, rank: 9, nic: eth1, severity: warning}
+            exp_annotations:
+              summary: lost_rail in job 7, rank 9, NIC eth1, on b
+              description: The log of `fabtrace watch` names the folder with its evidence and its page.
+
   - name: drops are reported while they last
     interval: 30s
     input_series:
