@@ -239,8 +239,19 @@ fn a_rail_that_has_just_gone_accuses_nobody_and_is_a_note_once_it_is_back() {
     assert_healthy(&report);
     assert_says(
         &report,
-        "Rail 1 was lost between rank 1 and rank 2, and between rank 2 and rank 3, and came back.",
+        "Rail 1 was lost between rank 1 and rank 2, and between rank 2 and rank 3, and no link lacks it now.",
     );
+}
+
+#[test]
+fn a_brief_loss_at_the_close_of_a_link_is_a_note_once_the_job_has_worked_on() {
+    let (mut scene, world) = job(5, 1);
+    scene.lose(&NIC);
+    scene.work(&world, 1);
+    scene.restore(&NIC, SECOND, Outcome::Unfinished);
+    assert_blames_nobody(&scene.diagnose());
+    scene.work(&world, 5);
+    assert_healthy(&scene.diagnose());
 }
 
 #[test]

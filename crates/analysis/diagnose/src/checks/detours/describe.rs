@@ -108,7 +108,7 @@ pub(super) fn passing(job: &Job, detours: &[Detour]) -> Vec<String> {
     let note = |rail| {
         let own = Vec::from_iter(detours.iter().copied().filter(|it| it.rail == rail));
         format!(
-            "Rail {rail} was lost between {}, and came back. {} Congestion or a busy CPU can do \
+            "Rail {rail} was lost between {}, and no link lacks it now. {} Congestion or a busy CPU can do \
              that to a sound rail.",
             pairs(job, &own),
             losses(&own)

@@ -135,6 +135,8 @@ fn loss(job: &Job, who: Who, lost: &LostRail, now: Seconds, resent: u64) -> Opti
     };
     let is_recent = lost.until.is_none_or(|until| is_recent(job, until));
     let flaps = (lost.third_latest).is_some_and(|first| flapped_until - first <= FLAP_WINDOW);
+    // Its link closed too soon to tell, but a fault would have shown on the links that went on.
+    let has_worked_on = (lost.until).is_some_and(|until| job[who].active - until > MIN_OUT);
     let is_starved = |&(who, _): &Port| job[who].starvation() > MAX_STARVATION;
     let stands_out = || match lost.rails {
         ..2 => !ends.iter().any(is_starved),
@@ -146,7 +148,7 @@ fn loss(job: &Job, who: Who, lost: &LostRail, now: Seconds, resent: u64) -> Opti
         Trouble::Flapping
     } else if !is_recent {
         return None;
-    } else if !lost.is_back {
+    } else if !lost.is_back && !has_worked_on {
         Trouble::JustOut
     } else if longest >= MIN_PAST_OUT && stands_out() {
         Trouble::WasOut
