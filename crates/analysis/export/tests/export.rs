@@ -10,7 +10,10 @@ use std::time::Duration;
 use common::{PERIOD_NS, Ring, START_NS, export};
 use fabtrace_export::{Error, Format, Job, Selection, Summary};
 use fabtrace_records::Recording;
-use fabtrace_sink::event::{RailFenced, RailLost, RailResent, RailRestored, RailReweighted};
+use fabtrace_sink::event::{
+    RailFenced, RailLost, RailResent, RailRestored, RailReweighted, RecvComplete,
+    RecvSegmentComplete,
+};
 use fabtrace_sink::{Event, Record};
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
@@ -388,10 +391,24 @@ fn a_segment_that_is_sent_again_after_it_arrived_moves_no_clock() {
         )
     };
     let again = |it: &Record| Record::new(it.time_ns + 3 * PERIOD_NS, it.source, it.event);
-    let resent = Vec::from_iter(records.iter().filter(is_segment).take(2).map(again));
+    let resent = Vec::from_iter(records.iter().filter(is_segment).map(again));
     records.extend(resent);
     records.sort_by_key(|it| it.time_ns);
     ring.save(0, &dir.path().join("0.pftrace"), records.into_iter());
+    let with_landing = |record: Record| {
+        let landed = match record.event {
+            Event::RecvComplete(RecvComplete { conn, msg, .. }) => Some(RecvSegmentComplete {
+                conn,
+                msg,
+                ..Default::default()
+            }),
+            _ => None,
+        };
+        let landed = landed.map(|it| Record::new(record.time_ns, record.source, it));
+        landed.into_iter().chain([record])
+    };
+    let received = ring.records(1).flat_map(with_landing);
+    ring.save(1, &dir.path().join("1.pftrace"), received);
     let merged = Merged::all(dir.path());
     assert_eq!(merged.summary.early_receives, 0);
     for process in &merged.summary.processes {
@@ -399,7 +416,7 @@ fn a_segment_that_is_sent_again_after_it_arrived_moves_no_clock() {
     }
     assert_eq!(
         merged.with("name", "segment").count() as u64,
-        ring.ranks * ring.rounds + 1
+        (ring.ranks + 1) * ring.rounds
     );
 }
 
