@@ -103,8 +103,10 @@ pub(crate) fn merge(parts: &[usize]) -> Result<usize, Error> {
 pub(super) fn open(index: usize, traffic_class: Option<u8>) -> Result<Engine, Error> {
     with(|devices| {
         let device = &devices.get(index)?.device;
-        let lifelines =
-            TcpLifelines::bind(device.lifeline_ip, &device.ports, devices.settings.timeout)?;
+        let failover = (devices.settings.failover).unwrap_or_else(|| device.has_several_nics());
+        let spare_ips = if failover { &device.spare_ips[..] } else { &[] };
+        let timeout = devices.settings.timeout;
+        let lifelines = TcpLifelines::bind(device.lifeline_ip, spare_ips, &device.ports, timeout)?;
         let Devices {
             context,
             settings,
@@ -127,6 +129,7 @@ pub(super) fn open(index: usize, traffic_class: Option<u8>) -> Result<Engine, Er
             eager_max: settings.eager_max_size,
             min_stripe: settings.min_stripe_size,
             timeout: settings.timeout,
+            failover,
             stall_after: settings.stall_after,
             cache_regions: !settings.mr_cache_disable,
             flush: !settings.gdr_flush_disable,

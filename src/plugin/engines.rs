@@ -21,8 +21,11 @@ use super::{Client, Error, devices};
 pub(super) const MAX_SLOTS: usize = 4096;
 /// How long an unused engine is kept for its thread's next connection.
 const KEEP_UNUSED: Duration = Duration::from_secs(2);
-/// How long `finalize` and exit wait for peers to confirm that they need nothing more.
-const CONFIRM_LIMIT: Duration = Duration::from_secs(1);
+/// How long `finalize` waits for peers to close their ends. Housekeeping goes on waiting after it.
+const CLOSE_LIMIT: Duration = Duration::from_secs(1);
+/// How long exit waits for peers to confirm what was sent. TCP resends up to 3 s after an outage of
+/// 2 s began.
+const CONFIRM_LIMIT: Duration = Duration::from_secs(5);
 /// How long exit waits for calls that are under way. It may have interrupted one, from a signal
 /// handler, and that one never returns.
 const LAST_CALLS_LIMIT: Duration = Duration::from_secs(2);
@@ -250,7 +253,7 @@ pub(super) fn tick_all() {
 /// answer is left to housekeeping.
 pub(super) fn close_all() {
     let mut owners = lock(&OWNERS);
-    settle_each(CONFIRM_LIMIT, |index, guard| {
+    settle_each(CLOSE_LIMIT, |index, guard| {
         let Some(entry) = guard.as_mut().filter(|_| !has_exited()) else {
             return true;
         };
@@ -266,12 +269,15 @@ pub(super) fn close_all() {
 
 /// Lets what was sent arrive, and then stops all use of libfabric. It never waits for a lock.
 pub(super) fn exit() {
-    settle_each(CONFIRM_LIMIT, |_, guard| {
+    let is_confirmed = settle_each(CONFIRM_LIMIT, |_, guard| {
         guard.as_mut().is_none_or(|entry| {
             entry.engine.tick(now(), true);
-            entry.engine.confirm_delivery()
+            entry.engine.unconfirmed().is_empty()
         })
     });
+    if !is_confirmed {
+        warn_of_unconfirmed();
+    }
     let exited = *EXITED.get_or_init(Instant::now);
     // An engine that is being made must be in its slot first.
     retry_for(LAST_CALLS_LIMIT, || {
@@ -288,8 +294,22 @@ pub(super) fn exit() {
     );
 }
 
+fn warn_of_unconfirmed() {
+    let entries = used_slots().filter_map(|(_, slot)| slot.try_lock());
+    let peers = entries.filter_map(|mut guard| Some(guard.as_mut()?.engine.unconfirmed()));
+    let peers: Vec<_> = peers.flatten().collect();
+    if let Some(first) = peers.first() {
+        tracing::warn!(
+            "exiting with messages that may be lost: after {CONFIRM_LIMIT:?}, {} peer(s) have not \
+             confirmed them, among them {first}",
+            peers.len()
+        );
+    }
+}
+
 /// Visits each slot when it is not busy, until `settle` has held for it or `limit` has passed.
-fn settle_each(limit: Duration, mut settle: impl FnMut(usize, &mut Guard) -> bool) {
+/// Returns whether it held for all.
+fn settle_each(limit: Duration, mut settle: impl FnMut(usize, &mut Guard) -> bool) -> bool {
     let mut unsettled: Vec<_> = used_slots().collect();
     retry_for(limit, || {
         unsettled.retain(|&(index, slot)| {
@@ -297,6 +317,7 @@ fn settle_each(limit: Duration, mut settle: impl FnMut(usize, &mut Guard) -> boo
         });
         unsettled.is_empty()
     });
+    unsettled.is_empty()
 }
 
 fn retry_for(limit: Duration, mut attempt: impl FnMut() -> bool) {

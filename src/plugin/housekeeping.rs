@@ -12,7 +12,7 @@ use super::{engines, session};
 
 const PERIOD: Duration = Duration::from_millis(25);
 /// The most that fabtrace delays an exit.
-const EXIT_LIMIT: Duration = Duration::from_secs(8);
+const EXIT_LIMIT: Duration = Duration::from_secs(12);
 
 static EXITING_THREAD: OnceLock<Pid> = OnceLock::new();
 

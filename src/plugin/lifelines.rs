@@ -37,8 +37,8 @@ impl Drop for Stream {
 #[derive(Debug)]
 pub(super) struct TcpLifelines {
     epoll: Private<OwnedFd>,
-    listener: Private<Socket>,
-    address: SocketAddr,
+    /// With their addresses, the usual one first.
+    listeners: Vec<(Private<Socket>, SocketAddr)>,
     stack: u16,
     timeout: Duration,
     streams: HashMap<Line, Stream>,
@@ -49,42 +49,54 @@ pub(super) struct TcpLifelines {
 }
 
 impl TcpLifelines {
-    /// Listens on a free one of `ports` at `ip`. A stream is lost after `timeout` without an
-    /// acknowledgement.
-    pub(super) fn bind(ip: IpAddr, ports: &PortRange, timeout: Duration) -> Result<Self, Error> {
+    /// Listens on a free one of `ports` at `ip`, and at each of `spare_ips` that can be had. A
+    /// stream is lost after `timeout` without an acknowledgement.
+    pub(super) fn bind(
+        ip: IpAddr,
+        spare_ips: &[IpAddr],
+        ports: &PortRange,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
         ports.listen(|port| {
-            Self::bind_to(SocketAddr::new(ip, port), timeout).map_err(|error| Error {
+            // A port that the kernel chose for one address may be taken at another.
+            let bind = || Self::bind_to(SocketAddr::new(ip, port), spare_ips, timeout);
+            let mut attempts = std::iter::repeat_with(bind).take(if port == 0 { 32 } else { 0 });
+            let ended = attempts.find(|attempt| !attempt.as_ref().is_err_and(is_taken));
+            ended.unwrap_or_else(bind).map_err(|error| Error {
                 detail: format!("cannot listen on {ip}: {error}"),
                 ..Error::of_system("listen", &error)
             })
         })
     }
 
-    fn bind_to(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
-        let listener = new_socket(address)?;
-        // Otherwise the streams of a job that has just ended would hold a narrow range for a minute.
-        listener.set_reuse_address(address.port() != 0)?;
-        listener.bind(&address.into())?;
-        listener.listen(i32::MAX)?;
-        let address = listener
-            .local_addr()?
-            .as_socket()
-            .ok_or(ErrorKind::AddrNotAvailable)?;
+    fn bind_to(asked: SocketAddr, spare_ips: &[IpAddr], timeout: Duration) -> io::Result<Self> {
         let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
-        epoll::add(
-            &*epoll,
-            &*listener,
-            epoll::EventData::new_u64(LISTENER.0),
-            epoll::EventFlags::IN,
-        )?;
-        let streams = HashMap::new();
+        let listen = |address: SocketAddr| -> io::Result<_> {
+            let listener = new_socket(address)?;
+            // Otherwise the streams of a job that has just ended would hold a narrow range for a
+            // minute.
+            listener.set_reuse_address(asked.port() != 0)?;
+            listener.bind(&address.into())?;
+            listener.listen(i32::MAX)?;
+            let data = epoll::EventData::new_u64(LISTENER.0);
+            epoll::add(&*epoll, &*listener, data, epoll::EventFlags::IN)?;
+            let bound = listener.local_addr()?.as_socket();
+            Ok((listener, bound.ok_or(ErrorKind::AddrNotAvailable)?))
+        };
+        let mut listeners = vec![listen(asked)?];
+        for &ip in spare_ips {
+            match listen(SocketAddr::new(ip, listeners[0].1.port())) {
+                Ok(listener) => listeners.push(listener),
+                Err(error) if is_taken(&error) => return Err(error),
+                Err(error) => tracing::warn!("lifelines will not use {ip}: {error}"),
+            }
+        }
         Ok(Self {
             epoll,
-            listener,
-            address,
+            listeners,
             stack: stack(),
             timeout,
-            streams,
+            streams: HashMap::new(),
             last_line: 0,
             lost: Vec::new(),
             accept_failed: false,
@@ -116,16 +128,17 @@ impl TcpLifelines {
         Ok(line)
     }
 
-    fn accept(&mut self) {
+    fn accept(&mut self, index: usize) {
         for _ in 0..BATCH {
             let flags = libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-            let accepted = Private::open(|| Ok(self.listener.accept4(flags)?.0));
+            let (ref listener, address) = self.listeners[index];
+            let accepted = Private::open(|| Ok(listener.accept4(flags)?.0));
             match accepted.and_then(|socket| self.add(socket)) {
                 Ok(_) => self.accept_failed = false,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) => {
                     if !std::mem::replace(&mut self.accept_failed, true) {
-                        tracing::warn!("cannot accept a peer on {} for now: {error}", self.address);
+                        tracing::warn!("cannot accept a peer on {address} for now: {error}");
                     }
                     return;
                 }
@@ -223,13 +236,22 @@ fn new_socket(address: SocketAddr) -> io::Result<Private<Socket>> {
     })
 }
 
+fn is_taken(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::AddrInUse
+}
+
 fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
 impl Lifelines for TcpLifelines {
     fn address(&self) -> SocketAddr {
-        self.address
+        self.listeners[0].1
+    }
+
+    fn spare_ips(&self) -> Vec<IpAddr> {
+        let spares = self.listeners[1..].iter();
+        spares.map(|(_, address)| address.ip()).collect()
     }
 
     fn dial(&mut self, peer: SocketAddr) -> io::Result<Line> {
@@ -239,7 +261,7 @@ impl Lifelines for TcpLifelines {
         if let Err(error) = started
             && error.raw_os_error() != Some(libc::EINPROGRESS)
         {
-            self.lose(line, loss_at_once(&error, self.address, peer));
+            self.lose(line, loss_at_once(&error, self.address(), peer));
         }
         Ok(line)
     }
@@ -268,7 +290,7 @@ impl Lifelines for TcpLifelines {
         for &mut epoll::Event { flags, data } in ready.map_or(&mut [][..], |(ready, _)| ready) {
             let line = Line(data.u64());
             if line == LISTENER {
-                self.accept();
+                (0..self.listeners.len()).for_each(|index| self.accept(index));
                 continue;
             }
             let has_room = flags.contains(epoll::EventFlags::OUT);
@@ -287,7 +309,7 @@ impl Lifelines for TcpLifelines {
     }
 
     fn way(&self, peer: SocketAddr) -> Option<Way> {
-        Some(fabtrace_ofi::way_to(peer, self.address.ip()))
+        Some(fabtrace_ofi::way_to(peer, self.address().ip()))
     }
 
     fn shortage(&self, wanted: u64) -> Option<String> {

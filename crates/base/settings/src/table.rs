@@ -165,8 +165,11 @@ settings! {
         parse::unless(&["off", "-1"], parse::size(0..=64 * KIB));
     /// A message is striped over rails in segments of at least this size.
     Transport "MIN_STRIPE_SIZE" (aliased) min_stripe_size: usize = "128KiB", parse::size(128..=GIB);
-    /// How long a host may stay unreachable, or a rail deliver nothing to a running peer, before
-    /// its connections fail. A slow or stopped peer never times out.
+    /// Go on without a rail that fails, and stripe by the rails' measured speeds. `auto` is on where
+    /// a device has several NICs. Set it alike on all ranks.
+    Transport "FAILOVER" failover: Option<bool> = "auto", parse::unless(&["auto"], parse::switch);
+    /// How long a host may stay unreachable, or a running peer have no rail that works, before
+    /// its connections fail. Without failover, one dead rail is enough. A slow or stopped peer never times out.
     Transport "TIMEOUT" timeout: Duration = "60s", parse::duration(Duration::from_secs(1));
     /// Interfaces that the tcp provider must not use, unless libfabric's own variable names them.
     /// They are still used if nothing else matches `NCCL_SOCKET_IFNAME`, and so is loopback when it

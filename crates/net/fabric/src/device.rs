@@ -41,8 +41,19 @@ pub struct Device {
     pub merged: Vec<usize>,
     /// The local address at which peers reach this device's lifelines.
     pub lifeline_ip: IpAddr,
+    /// The other addresses of its NICs, at which they reach them too if rails fail over.
+    pub spare_ips: Vec<IpAddr>,
     /// The ports on which its lifelines may listen.
     pub ports: PortRange,
+}
+
+impl Device {
+    /// Whether its rails are on more than one NIC, so that they can fail apart.
+    pub fn has_several_nics(&self) -> bool {
+        self.rails
+            .iter()
+            .any(|rail| rail.name != self.rails[0].name)
+    }
 }
 
 /// The devices of this host.

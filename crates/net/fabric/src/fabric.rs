@@ -1,5 +1,8 @@
 //! The operations that the protocol needs from a network.
 
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
 use arrayvec::ArrayVec;
 
 use crate::{Access, Buffer, DmaBuf, Error, Packet, Refusal, Way};
@@ -8,6 +11,8 @@ use crate::{Access, Buffer, DmaBuf, Error, Packet, Refusal, Way};
 pub const MAX_RAILS: usize = 4;
 /// The longest endpoint address.
 pub const MAX_ADDRESS: usize = 64;
+/// The size of the memory that [`Fabric::scratch`] names.
+pub const SCRATCH_SIZE: usize = 16 << 10;
 
 /// An endpoint's address, as its provider spells it.
 pub type Address = ArrayVec<u8, MAX_ADDRESS>;
@@ -50,7 +55,7 @@ pub struct Remote {
 /// An RDMA write from the application's memory.
 #[derive(Debug, Clone, Copy)]
 pub struct Write {
-    /// What to write; never empty.
+    /// What to write: 1 to [`Caps::max_write`] bytes.
     pub source: Buffer,
     /// The registration that covers `source`.
     pub region: RegionId,
@@ -68,6 +73,8 @@ pub struct Caps {
     pub rails: u8,
     /// The largest message, in bytes; at least 1024.
     pub max_packet: usize,
+    /// The largest write, in bytes; at least `max_packet`.
+    pub max_write: usize,
     /// How many receives one endpoint can have posted.
     pub max_posted: usize,
     /// Whether a write can carry 32 bits to its target, with no receive posted for it.
@@ -81,6 +88,8 @@ pub struct Caps {
     /// Whether writes had better avoid the first rail: they would hold up the caller there, and
     /// it adds no wire to the others.
     pub spare_first_rail: bool,
+    /// Whether registrations outlive an endpoint, which [`Fabric::renew_endpoint`] needs.
+    pub renews_endpoints: bool,
 }
 
 /// The end of an operation, or the arrival of a peer's.
@@ -125,7 +134,18 @@ pub trait Fabric: Send {
     /// completions of other ports may be appended too.
     fn close_port(&mut self, port: PortId, out: &mut Vec<Completion>);
 
-    /// The address of one endpoint.
+    /// Closes one endpoint as [`Fabric::close_port`] does, and opens another in its place, with
+    /// another address and no peers. What the old one sent may still arrive at its peers.
+    ///
+    /// On an error the rail has no endpoint, until a later call succeeds.
+    fn renew_endpoint(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        out: &mut Vec<Completion>,
+    ) -> Result<(), Error>;
+
+    /// The address of one endpoint, which is open.
     fn address(&self, port: PortId, rail: u8) -> Address;
 
     /// Makes a remote endpoint reachable, and lets it write here. `address` comes from the wire.
@@ -156,6 +176,9 @@ pub trait Fabric: Send {
     /// Readies a rail for remote access to the byte at `address`, which may wake a thread, and
     /// returns how peers name that byte. It lies in an [`Access::Target`] region.
     fn prepare_target(&mut self, region: RegionId, rail: u8, address: usize) -> Remote;
+
+    /// Names [`SCRATCH_SIZE`] bytes that peers may write at any time, and that nobody reads.
+    fn scratch(&mut self, rail: u8) -> Result<Remote, Error>;
 
     /// Posts a packet to receive any one message.
     fn post_recv(
@@ -197,6 +220,12 @@ pub trait Fabric: Send {
     /// Hints that no write is under way in either direction, until the next
     /// [`Fabric::prepare_target`] or [`Fabric::post_write`].
     fn expect_no_writes(&mut self) {}
+
+    /// The clock by which transfers are timed, since any fixed moment.
+    fn now(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
+    }
 
     /// Makes progress on every rail, and appends a bounded batch of completions to `out`.
     fn poll(&mut self, out: &mut Vec<Completion>);

@@ -1,7 +1,7 @@
 //! The kernel-held byte streams beside the fabric.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::Way;
 
@@ -38,6 +38,9 @@ pub enum LineEvent {
 pub trait Lifelines: Send {
     /// Where peers dial.
     fn address(&self) -> SocketAddr;
+
+    /// The addresses of other NICs, at which the same port takes dials too.
+    fn spare_ips(&self) -> Vec<IpAddr>;
 
     /// Starts a stream. Failure to reach the peer is reported as [`LineEvent::Lost`].
     fn dial(&mut self, peer: SocketAddr) -> io::Result<Line>;

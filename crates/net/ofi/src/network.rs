@@ -90,7 +90,10 @@ impl OfiNetwork {
             name: nics[nic].name.clone(),
             speed_mbps: nics[nic].speed_mbps,
         };
-        let lifeline_ip = self.lifeline_ip.or_else(|| leader.info.ip());
+        let lifeline_ip = (self.lifeline_ip.or_else(|| leader.info.ip()))
+            .ok_or_else(|| Error::new("fi_getinfo", "an interface has no address"))?;
+        let ips = distinct.iter().filter_map(|nic| nic.info.ip());
+        let is_spare = |ip: &IpAddr| *ip != lifeline_ip && ip.is_ipv4() == lifeline_ip.is_ipv4();
         Ok(Device {
             name: distinct
                 .iter()
@@ -110,8 +113,8 @@ impl OfiNetwork {
             cuda: self.gpu.is_direct(),
             dmabuf: self.gpu.has_dmabuf(),
             merged: Vec::new(),
-            lifeline_ip: lifeline_ip
-                .ok_or_else(|| Error::new("fi_getinfo", "an interface has no address"))?,
+            lifeline_ip,
+            spare_ips: ips.filter(is_spare).take(MAX_RAILS - 1).collect(),
             ports: self.port_range.clone().unwrap_or_default(),
         })
     }

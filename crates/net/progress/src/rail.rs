@@ -82,6 +82,20 @@ impl Rail {
 
     /// Closes a port, and appends to `out` every completion that is not in the queue.
     pub(crate) fn close_port(&mut self, port: PortId, out: &mut Vec<Completion>) {
+        self.fail_orders(port);
+        self.fabric.close_port(port, &mut self.ended);
+        self.hand_over(out);
+    }
+
+    /// The same, but another endpoint takes the closed one's place.
+    pub(crate) fn renew(&mut self, port: PortId, out: &mut Vec<Completion>) -> Result<(), Error> {
+        self.fail_orders(port);
+        let renewed = self.fabric.renew_endpoint(port, 0, &mut self.ended);
+        self.hand_over(out);
+        renewed
+    }
+
+    fn fail_orders(&mut self, port: PortId) {
         self.take_orders();
         self.waiting.retain(|order| {
             let stays = order.route.port != port;
@@ -91,7 +105,9 @@ impl Rail {
             }
             stays
         });
-        self.fabric.close_port(port, &mut self.ended);
+    }
+
+    fn hand_over(&mut self, out: &mut Vec<Completion>) {
         out.extend(self.ended.drain(..).map(|ended| on_rail(self.index, ended)));
     }
 

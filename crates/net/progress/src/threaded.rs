@@ -22,7 +22,8 @@ const AT_REST_EVERY_NS: u64 = 1_000_000;
 
 /// A fabric with a thread for each rail but the first.
 ///
-/// Only the first rail takes packets. Ports and regions go by the names that it gives them.
+/// Ports and regions go by the names that the first rail gives them. Its packets serve every rail,
+/// so the fabrics must need no registration for them. On a later rail each packet takes a lock.
 pub struct Threaded {
     first: Box<dyn Fabric>,
     others: ArrayVec<Other, { MAX_RAILS - 1 }>,
@@ -56,11 +57,7 @@ impl Other {
     }
 
     fn route(&self, route: Route) -> Result<Route, Error> {
-        Ok(Route {
-            port: self.port(route.port)?,
-            rail: 0,
-            peer: route.peer,
-        })
+        Ok(alone(self.port(route.port)?, route))
     }
 
     fn open_port(&mut self, port: PortId) -> Result<(), Error> {
@@ -87,14 +84,18 @@ impl Other {
     }
 }
 
-#[cold]
-fn misuse(why: &str) -> Error {
-    Error::new("using a rail with a progress thread", why)
+/// A route as its rail's own fabric names it, in which the port is `port`.
+fn alone(port: PortId, route: Route) -> Route {
+    Route {
+        port,
+        rail: 0,
+        peer: route.peer,
+    }
 }
 
 #[cold]
-fn no_packets(packet: Packet) -> Result<(), (Refusal, Packet)> {
-    Err((misuse("only the first rail takes packets").into(), packet))
+fn misuse(why: &str) -> Error {
+    Error::new("using a rail with a progress thread", why)
 }
 
 impl Threaded {
@@ -132,6 +133,29 @@ impl Threaded {
     #[inline]
     fn other_mut(&mut self, rail: u8) -> Option<&mut Other> {
         self.others.get_mut(usize::from(rail).checked_sub(1)?)
+    }
+
+    /// Posts a packet under a later rail's lock. `post` is given that rail's name for the port.
+    #[cold]
+    fn post_aside(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        packet: Packet,
+        post: impl FnOnce(&mut dyn Fabric, PortId, Packet) -> Result<(), (Refusal, Packet)>,
+    ) -> Result<(), (Refusal, Packet)> {
+        self.pause_ns = STAND_IN_EVERY_NS;
+        let other = self
+            .other(rail)
+            .ok_or_else(|| misuse("there is no such rail"));
+        match other.and_then(|other| Ok((&other.worker, other.port(port)?))) {
+            Ok((worker, port)) => {
+                let posted = post(&mut *worker.lock().fabric, port, packet);
+                worker.wake();
+                posted
+            }
+            Err(error) => Err((error.into(), packet)),
+        }
     }
 
     fn workers(&mut self) -> impl Iterator<Item = &mut Worker> {
@@ -175,6 +199,21 @@ impl Fabric for Threaded {
                 other.worker.collect(out);
             }
         }
+    }
+
+    fn renew_endpoint(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        out: &mut Vec<Completion>,
+    ) -> Result<(), Error> {
+        out.append(&mut self.unreported);
+        let Some(other) = self.other_mut(rail) else {
+            return self.first.renew_endpoint(port, rail, out);
+        };
+        let renewed = other.worker.lock().renew(other.port(port)?, out);
+        other.worker.collect(out);
+        renewed
     }
 
     fn address(&self, port: PortId, rail: u8) -> Address {
@@ -247,6 +286,13 @@ impl Fabric for Threaded {
         }
     }
 
+    fn scratch(&mut self, rail: u8) -> Result<Remote, Error> {
+        match self.other(rail) {
+            Some(other) => other.worker.lock().fabric.scratch(0),
+            None => self.first.scratch(rail),
+        }
+    }
+
     fn post_recv(
         &mut self,
         port: PortId,
@@ -256,7 +302,9 @@ impl Fabric for Threaded {
     ) -> Result<(), (Refusal, Packet)> {
         match rail {
             0 => self.first.post_recv(port, rail, packet, token),
-            _ => no_packets(packet),
+            _ => self.post_aside(port, rail, packet, |fabric, port, packet| {
+                fabric.post_recv(port, 0, packet, token)
+            }),
         }
     }
 
@@ -269,7 +317,9 @@ impl Fabric for Threaded {
     ) -> Result<(), (Refusal, Packet)> {
         match route.rail {
             0 => self.first.post_send(route, packet, len, token),
-            _ => no_packets(packet),
+            rail => self.post_aside(route.port, rail, packet, |fabric, port, packet| {
+                fabric.post_send(alone(port, route), packet, len, token)
+            }),
         }
     }
 
@@ -300,7 +350,9 @@ impl Fabric for Threaded {
     ) -> Result<(), (Refusal, Packet)> {
         match route.rail {
             0 => self.first.post_place(route, packet, range, target, token),
-            _ => no_packets(packet),
+            rail => self.post_aside(route.port, rail, packet, |fabric, port, packet| {
+                fabric.post_place(alone(port, route), packet, range, target, token)
+            }),
         }
     }
 

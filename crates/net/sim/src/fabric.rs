@@ -1,14 +1,15 @@
 //! The fabric interface of one simulated process, with the checks made at posting.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use fabtrace_fabric::{
     Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Loss,
     Packet, PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Write,
 };
 
-use crate::flight::{Flight, Payload, Stage};
-use crate::world::{HostId, Port, Region, State, World};
+use crate::flight::{Flight, Payload, SCRATCH_KEY, Stage};
+use crate::world::{Cut, Endpoint, HostId, Port, Region, State, World};
 
 pub(crate) struct SimFabric {
     pub(crate) world: World,
@@ -16,22 +17,38 @@ pub(crate) struct SimFabric {
     pub(crate) rails: u8,
 }
 
+/// A peer's id is the endpoint that it names, and so is the start of its address.
+fn peer_id(endpoint: Endpoint) -> PeerId {
+    PeerId(u64::from(endpoint.renewals) << 32 | endpoint.port as u64)
+}
+
+fn endpoint_of(peer: PeerId) -> Endpoint {
+    Endpoint {
+        port: peer.0 as u32 as usize,
+        renewals: (peer.0 >> 32) as u32,
+    }
+}
+
 impl SimFabric {
+    fn own(&self, state: &State, port: PortId, rail: u8) -> Endpoint {
+        let is_own = state.ports[port.0 as usize].host == self.host && rail < self.rails;
+        let own = state.endpoint(port.0 as usize, rail).filter(|_| is_own);
+        own.expect("a closed endpoint was used")
+    }
+
     /// Checks a route, and decides whether there is room on it.
     fn admit(&self, route: Route) -> Result<(), Refusal> {
         let state = &mut *self.world.state();
-        let (from, to) = (route.port.0 as usize, route.peer.0 as usize);
-        let port = &state.ports[from];
-        assert!(
-            port.open && port.host == self.host && route.rail < self.rails,
-            "a post on a closed endpoint"
+        let (from, to) = (
+            self.own(state, route.port, route.rail),
+            endpoint_of(route.peer),
         );
-        let &polls_when_added = port
+        let &polls_when_added = state.ports[from.port]
             .peers
             .get(&(route.rail, to))
             .expect("a post to an address that was not added");
         let is_connecting = state.profile.connects_lazily
-            && state.hosts[state.ports[to].host.0].polls == polls_when_added;
+            && state.hosts[state.ports[to.port].host.0].polls == polls_when_added;
         let is_out = |flight: &&Flight| {
             flight.from == from && flight.rail == route.rail && flight.owed.is_some()
         };
@@ -51,11 +68,10 @@ impl SimFabric {
         source: Option<Buffer>,
         owed: (Token, Option<Packet>),
     ) {
-        let (from, to, rail) = (route.port.0 as usize, route.peer.0 as usize, route.rail);
         let flight = Flight {
-            from,
-            to,
-            rail,
+            from: self.own(&self.world.state(), route.port, route.rail),
+            to: endpoint_of(route.peer),
+            rail: route.rail,
             payload,
             bytes,
             stage: Stage::Posted { source },
@@ -86,12 +102,14 @@ impl Fabric for SimFabric {
         Caps {
             rails: self.rails,
             max_packet: profile.max_packet,
+            max_write: profile.max_write,
             max_posted: profile.max_posted,
             immediate: profile.immediate,
             port_per_peer: profile.port_per_peer,
             passive_target: profile.passive_target,
             costly_packets: profile.costly_packets,
             spare_first_rail: profile.spare_first_rail,
+            renews_endpoints: !profile.regions_on_port,
         }
     }
 
@@ -106,6 +124,8 @@ impl Fabric for SimFabric {
             host: self.host,
             open: true,
             posted: Default::default(),
+            renewals: [0; _],
+            vacant: [false; _],
             peers: Default::default(),
         });
         Ok(PortId(state.ports.len() as u32 - 1))
@@ -117,31 +137,56 @@ impl Fabric for SimFabric {
         out.append(&mut state.hosts[self.host.0].completions);
     }
 
+    fn renew_endpoint(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        out: &mut Vec<Completion>,
+    ) -> Result<(), Error> {
+        let (state, port) = (&mut *self.world.state(), port.0 as usize);
+        assert!(!state.profile.regions_on_port && state.ports[port].open);
+        state.close_endpoint(port, rail);
+        let host = &mut state.hosts[self.host.0];
+        out.append(&mut host.completions);
+        let fails = host.cut[usize::from(rail)] == Cut::Both && state.rng.bool();
+        state.ports[port].vacant[usize::from(rail)] = fails;
+        match fails {
+            true => Err(Error::new("renew_endpoint", "the NIC is down")),
+            false => Ok(()),
+        }
+    }
+
     fn address(&self, port: PortId, rail: u8) -> Address {
-        port.0.to_le_bytes().into_iter().chain([rail]).collect()
+        let PeerId(own) = peer_id(self.own(&self.world.state(), port, rail));
+        own.to_le_bytes().into_iter().chain([rail]).collect()
     }
 
     fn add_peer(&mut self, port: PortId, rail: u8, address: &[u8]) -> Result<PeerId, Error> {
         let state = &mut *self.world.state();
+        let own = self.own(state, port, rail);
         let peer = address
             .split_first_chunk()
             .filter(|(_, rest)| **rest == [rail]);
         let peer = peer
-            .map(|(port, _)| u32::from_le_bytes(*port) as usize)
-            .filter(|&peer| peer < state.ports.len());
+            .map(|(id, _)| endpoint_of(PeerId(u64::from_le_bytes(*id))))
+            .filter(|peer| peer.port < state.ports.len());
         let peer = peer.ok_or_else(|| Error::new("add_peer", "it is no address on this rail"))?;
-        let polls = state.hosts[state.ports[peer].host.0].polls;
-        state.ports[port.0 as usize]
-            .peers
-            .entry((rail, peer))
-            .or_insert(polls);
-        Ok(PeerId(peer as u64))
+        let polls = state.hosts[state.ports[peer.port].host.0].polls;
+        let known = &mut state.ports[own.port].peers;
+        known.entry((rail, peer)).or_insert(polls);
+        Ok(peer_id(peer))
     }
 
     fn remove_peer(&mut self, route: Route) {
+        let state = self.world.state();
+        let (from, to) = (
+            self.own(&state, route.port, route.rail),
+            endpoint_of(route.peer),
+        );
+        let known = &state.ports[from.port].peers;
         assert!(
-            self.world.state().ports[route.port.0 as usize].open,
-            "a peer was removed from a closed port"
+            known.contains_key(&(route.rail, to)),
+            "a peer was removed that this endpoint never had"
         );
     }
 
@@ -200,6 +245,13 @@ impl Fabric for SimFabric {
         }
     }
 
+    fn scratch(&mut self, _: u8) -> Result<Remote, Error> {
+        Ok(Remote {
+            address: 0,
+            key: SCRATCH_KEY,
+        })
+    }
+
     fn post_recv(
         &mut self,
         port: PortId,
@@ -208,11 +260,11 @@ impl Fabric for SimFabric {
         token: Token,
     ) -> Result<(), (Refusal, Packet)> {
         let state = &mut *self.world.state();
-        let port = &mut state.ports[port.0 as usize];
-        let posted = &mut port.posted[usize::from(rail)];
+        let own = self.own(state, port, rail);
+        let posted = &mut state.ports[own.port].posted[usize::from(rail)];
         assert!(
-            port.open && posted.len() < state.profile.max_posted,
-            "the receive queue is closed or full"
+            posted.len() < state.profile.max_posted,
+            "the receive queue is full"
         );
         if state.rng.f32() < state.refusal_chance / 4.0 {
             return Err((Refusal::Busy, packet));
@@ -260,6 +312,10 @@ impl Fabric for SimFabric {
         assert!(
             !source.is_empty() && covered == Some(source),
             "the source is empty or outside its region"
+        );
+        assert!(
+            source.len() <= state.profile.max_write,
+            "the write is too large for the provider"
         );
         assert!(
             immediate.is_none() || state.profile.immediate,
@@ -313,6 +369,10 @@ impl Fabric for SimFabric {
             (token, None),
         );
         Ok(())
+    }
+
+    fn now(&self) -> Duration {
+        Duration::from_micros(self.world.state().hosts[self.host.0].polls)
     }
 
     fn poll(&mut self, out: &mut Vec<Completion>) {

@@ -1,8 +1,13 @@
 //! Operations on their way, each of which moves a step at a time, by chance.
 
-use fabtrace_fabric::{Access, Buffer, Completion, Error, Location, Packet, Remote, Token};
+use fabtrace_fabric::{
+    Access, Buffer, Completion, Error, Location, MAX_RAILS, Packet, Remote, SCRATCH_SIZE, Token,
+};
 
-use crate::world::{HostId, State};
+use crate::world::{Endpoint, HostId, State, passes};
+
+/// The key of every host's scratch memory.
+pub(crate) const SCRATCH_KEY: u64 = u64::MAX;
 
 pub(crate) enum Payload {
     Message,
@@ -29,14 +34,20 @@ pub(crate) enum Stage {
 }
 
 pub(crate) struct Flight {
-    pub(crate) from: usize,
-    pub(crate) to: usize,
+    pub(crate) from: Endpoint,
+    pub(crate) to: Endpoint,
     pub(crate) rail: u8,
     pub(crate) payload: Payload,
     pub(crate) bytes: Vec<u8>,
     pub(crate) stage: Stage,
     /// What its completion gives back, until it has had one.
     pub(crate) owed: Option<(Token, Option<Packet>)>,
+}
+
+impl Flight {
+    fn has_left(&self) -> bool {
+        !matches!(self.stage, Stage::Posted { .. })
+    }
 }
 
 impl State {
@@ -50,15 +61,17 @@ impl State {
 
     /// Returns whether the flight goes on.
     fn step(&mut self, flight: &mut Flight, polling: HostId) -> bool {
-        let (from, to) = (self.ports[flight.from].host, self.ports[flight.to].host);
+        let (from, to) = (
+            self.ports[flight.from.port].host,
+            self.ports[flight.to.port].host,
+        );
         if let Stage::Posted { source } = flight.stage {
             return from != polling || self.depart(flight, source);
         }
-        let rail = usize::from(flight.rail);
-        if self.hosts[from.0].cut[rail] || self.hosts[to.0].cut[rail] {
+        if !passes(&self.hosts, from, to, flight.rail) {
             return true;
         }
-        if !self.ports[flight.to].open {
+        if self.endpoint(flight.to.port, flight.rail) != Some(flight.to) {
             self.complete(flight, Err("the remote endpoint is closed"));
             return false;
         }
@@ -75,7 +88,7 @@ impl State {
     }
 
     fn depart(&mut self, flight: &mut Flight, source: Option<Buffer>) -> bool {
-        let host = &mut self.hosts[self.ports[flight.from].host.0];
+        let host = &mut self.hosts[self.ports[flight.from.port].host.0];
         if std::mem::take(&mut host.fail_next) {
             self.complete(flight, Err("an injected failure"));
             return false;
@@ -100,10 +113,11 @@ impl State {
 
     /// Returns whether it has wholly arrived, or else the rule that it broke.
     fn arrive(&mut self, flight: &mut Flight) -> Result<bool, &'static str> {
-        let (host, half) = (self.ports[flight.to].host, flight.bytes.len() / 2);
+        let (host, half) = (self.ports[flight.to.port].host, flight.bytes.len() / 2);
         let completion = match (&flight.payload, &flight.stage) {
             (Payload::Message, _) => {
-                let posted = self.ports[flight.to].posted[usize::from(flight.rail)].pop_front();
+                let posted =
+                    self.ports[flight.to.port].posted[usize::from(flight.rail)].pop_front();
                 let (token, mut packet) =
                     posted.ok_or("a message arrived with no receive posted")?;
                 let room = packet
@@ -122,6 +136,12 @@ impl State {
                 }
                 self.flushes[usize::from(flight.rail)] += 1;
                 None
+            }
+            (&Payload::Write { target, .. }, _) if target.key == SCRATCH_KEY => {
+                self.check_initiator(flight)?;
+                (flight.bytes.len() <= SCRATCH_SIZE)
+                    .then_some(None)
+                    .ok_or("a write is larger than the scratch memory")?
             }
             (&Payload::Write { immediate, .. }, &Stage::HalfWritten { target }) => {
                 self.heap.write(target, &flight.bytes[..half]);
@@ -144,14 +164,18 @@ impl State {
         Ok(true)
     }
 
-    /// The memory that a remote address and key name at a flight's target.
-    fn resolve(&self, flight: &Flight, remote: Remote, len: usize) -> Result<Buffer, &'static str> {
-        let port = &self.ports[flight.to];
-        if self.profile.target_knows_initiator
-            && !port.peers.contains_key(&(flight.rail, flight.from))
-        {
+    fn check_initiator(&self, flight: &Flight) -> Result<(), &'static str> {
+        let known = &self.ports[flight.to.port].peers;
+        if self.profile.target_knows_initiator && !known.contains_key(&(flight.rail, flight.from)) {
             return Err("the target of an RDMA operation has not added the initiator's address");
         }
+        Ok(())
+    }
+
+    /// The memory that a remote address and key name at a flight's target.
+    fn resolve(&self, flight: &Flight, remote: Remote, len: usize) -> Result<Buffer, &'static str> {
+        self.check_initiator(flight)?;
+        let port = &self.ports[flight.to.port];
         let region = self.regions.get(&((remote.key >> 8) as u32));
         let region = region
             .filter(|region| region.host == port.host)
@@ -179,7 +203,7 @@ impl State {
             let result = result
                 .map(|()| 0)
                 .map_err(|detail| Box::new(Error::new("completion", detail)));
-            self.hosts[self.ports[flight.from].host.0]
+            self.hosts[self.ports[flight.from.port].host.0]
                 .completions
                 .push(Completion::Done {
                     token,
@@ -189,20 +213,51 @@ impl State {
         }
     }
 
-    /// Cancels a port's receives and its own operations. Those that had completed still arrive.
-    pub(crate) fn close_port(&mut self, port: usize) {
+    pub(crate) fn reset_rail(&mut self, host: HostId, rail: u8) {
         let mut flights = std::mem::take(&mut self.flights);
         flights.retain_mut(|flight| {
-            let is_cancelled = flight.from == port && flight.owed.is_some();
-            if is_cancelled {
-                self.complete(flight, Err("cancelled"));
+            let ends = [flight.from, flight.to].map(|end| self.ports[end.port].host);
+            if flight.rail != rail || !ends.contains(&host) {
+                return true;
             }
-            !is_cancelled
+            self.complete(flight, Err("the connection was reset"));
+            // A failed operation from a port to itself is over, since no wire can still hold it.
+            flight.has_left() && flight.from != flight.to && self.rng.bool()
+        });
+        self.flights = flights;
+        if self.lifelines_on_rails {
+            self.streams.reset(host, rail);
+        }
+    }
+
+    /// Cancels a port's receives and its own operations. Those that had completed still arrive.
+    pub(crate) fn close_port(&mut self, port: usize) {
+        for rail in 0..MAX_RAILS as u8 {
+            self.cancel(port, rail, |_| false);
+        }
+        self.ports[port].open = false;
+    }
+
+    /// The same for one endpoint, but what has left may arrive even though it was cancelled.
+    pub(crate) fn close_endpoint(&mut self, port: usize, rail: u8) {
+        self.cancel(port, rail, |it| it.has_left() && it.from != it.to);
+        let port = &mut self.ports[port];
+        port.renewals[usize::from(rail)] += 1;
+        port.peers.retain(|&(on, _), _| on != rail);
+    }
+
+    fn cancel(&mut self, port: usize, rail: u8, goes_on: impl Fn(&Flight) -> bool) {
+        let mut flights = std::mem::take(&mut self.flights);
+        flights.retain_mut(|flight| {
+            if (flight.from.port, flight.rail) != (port, rail) || flight.owed.is_none() {
+                return true;
+            }
+            self.complete(flight, Err("cancelled"));
+            goes_on(flight)
         });
         self.flights = flights;
         let port = &mut self.ports[port];
-        port.open = false;
-        for (token, packet) in std::mem::take(&mut port.posted).into_iter().flatten() {
+        for (token, packet) in std::mem::take(&mut port.posted[usize::from(rail)]) {
             let result = Err(Box::new(Error::new("completion", "cancelled")));
             self.hosts[port.host.0].completions.push(Completion::Done {
                 token,

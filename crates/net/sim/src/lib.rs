@@ -15,4 +15,4 @@ mod world;
 pub use memory::Memory;
 pub use null::Null;
 pub use profile::Profile;
-pub use world::{HostId, World};
+pub use world::{Cut, HostId, World};

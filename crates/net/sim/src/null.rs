@@ -33,6 +33,7 @@ impl Default for Null {
             dmabuf: false,
             merged: Vec::new(),
             lifeline_ip: Ipv4Addr::LOCALHOST.into(),
+            spare_ips: Vec::new(),
             ports: Default::default(),
         }])
     }
@@ -74,12 +75,14 @@ impl Fabric for NullFabric {
         Caps {
             rails: 1,
             max_packet: 1 << 20,
+            max_write: usize::MAX,
             max_posted: 4096,
             immediate: true,
             port_per_peer: false,
             passive_target: false,
             costly_packets: false,
             spare_first_rail: false,
+            renews_endpoints: false,
         }
     }
 
@@ -98,6 +101,14 @@ impl Fabric for NullFabric {
                     result: Err(Box::new(Error::new("completion", "cancelled"))),
                 }),
         );
+    }
+
+    fn renew_endpoint(&mut self, _: PortId, _: u8, _: &mut Vec<Completion>) -> Result<(), Error> {
+        Err(Error::new("renew_endpoint", "the null fabric cannot"))
+    }
+
+    fn scratch(&mut self, _: u8) -> Result<Remote, Error> {
+        Ok(Remote::default())
     }
 
     fn address(&self, _: PortId, _: u8) -> Address {

@@ -29,6 +29,8 @@ pub struct Profile {
     pub gpu: bool,
     /// The largest message.
     pub max_packet: usize,
+    /// The largest write.
+    pub max_write: usize,
     /// The most receives on an endpoint.
     pub max_posted: usize,
     /// The most other operations on a rail.
@@ -51,6 +53,7 @@ impl Profile {
         regions_on_port: false,
         gpu: false,
         max_packet: 1 << 20,
+        max_write: usize::MAX,
         max_posted: 256,
         max_out: 256,
     };
@@ -71,6 +74,7 @@ impl Profile {
         completes_early: false,
         gpu: true,
         max_packet: 16 << 10,
+        max_write: 16 << 10,
         max_posted: 2048,
         max_out: 128,
         ..Self::TCP
@@ -81,6 +85,7 @@ impl Profile {
         name: "efa",
         connects_lazily: false,
         max_packet: 64 << 10,
+        max_write: 1 << 30,
         max_posted: 4096,
         ..Self::VERBS
     };

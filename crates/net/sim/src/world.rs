@@ -17,24 +17,48 @@ use crate::profile::Profile;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HostId(pub(crate) usize);
 
+/// The directions in which a host's rail moves nothing.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Cut {
+    /// It works.
+    #[default]
+    None,
+    /// Nothing leaves.
+    Outbound,
+    /// Nothing arrives.
+    Inbound,
+    /// Nothing leaves or arrives.
+    Both,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Host {
     pub(crate) completions: Vec<Completion>,
     /// Its process has ended, or its host is off the network.
     pub(crate) gone: bool,
-    pub(crate) cut: [bool; MAX_RAILS],
+    pub(crate) cut: [Cut; MAX_RAILS],
     pub(crate) fail_next: bool,
     pub(crate) polls: u64,
 }
 
-/// Ports are numbered across the world, and a port's number is its address.
+/// One of the endpoints that a rail of a port has had.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Endpoint {
+    pub(crate) port: usize,
+    pub(crate) renewals: u32,
+}
+
+/// Ports are numbered across the world.
 #[derive(Debug)]
 pub(crate) struct Port {
     pub(crate) host: HostId,
     pub(crate) open: bool,
     pub(crate) posted: [VecDeque<(Token, Packet)>; MAX_RAILS],
-    /// By rail and port: how many polls the peer's host had made when it was added.
-    pub(crate) peers: BTreeMap<(u8, usize), u64>,
+    pub(crate) renewals: [u32; MAX_RAILS],
+    /// The rails whose endpoint could not be renewed.
+    pub(crate) vacant: [bool; MAX_RAILS],
+    /// By rail and endpoint: how many polls the peer's host had made when it was added.
+    pub(crate) peers: BTreeMap<(u8, Endpoint), u64>,
 }
 
 #[derive(Debug)]
@@ -60,6 +84,8 @@ pub(crate) struct State {
     pub(crate) streams: Streams,
     pub(crate) heap: Heap,
     pub(crate) tamper: Option<Tamper>,
+    /// Whether each rail carries lifelines, which then fail with it.
+    pub(crate) lifelines_on_rails: bool,
     pub(crate) packets_sent: u64,
     pub(crate) flushes: [u64; MAX_RAILS],
 }
@@ -85,6 +111,7 @@ impl World {
             streams: Streams::default(),
             heap: Heap::default(),
             tamper: None,
+            lifelines_on_rails: false,
             packets_sent: 0,
             flushes: [0; _],
         })))
@@ -110,6 +137,7 @@ impl World {
             Box::new(SimLifelines {
                 world: self.clone(),
                 host,
+                rails,
             }),
         )
     }
@@ -127,13 +155,25 @@ impl World {
     /// Takes a host off the network, and lets its peers' sockets time out.
     pub fn vanish(&self, host: HostId) {
         let mut state = self.state();
-        state.hosts[host.0].cut = [true; _];
+        state.hosts[host.0].cut = [Cut::Both; _];
         state.remove(host, &Loss::Unreachable("timed out".to_owned()));
     }
 
-    /// Stops or resumes all traffic of one host's rail. Nothing is lost, and nobody is told.
-    pub fn cut_rail(&self, host: HostId, rail: u8, cut: bool) {
+    /// Stops or resumes the traffic of one host's rail. Nobody is told, and nothing is lost: what
+    /// was under way arrives when the rail works again, however late.
+    pub fn cut_rail(&self, host: HostId, rail: u8, cut: Cut) {
         self.state().hosts[host.0].cut[usize::from(rail)] = cut;
+    }
+
+    /// Breaks the connections of one host's rail. What is under way fails if it has not completed,
+    /// and either way it may be lost, or arrive in part or whole.
+    pub fn reset_rail(&self, host: HostId, rail: u8) {
+        self.state().reset_rail(host, rail);
+    }
+
+    /// Has lifelines run over the rails, as on tcp. Call it before a host is used.
+    pub fn put_lifelines_on_rails(&self) {
+        self.state().lifelines_on_rails = true;
     }
 
     /// Has a host's next send or RDMA operation complete with an error.
@@ -163,7 +203,21 @@ impl World {
     }
 }
 
+/// Whether anything gets from one host to another on a rail.
+pub(crate) fn passes(hosts: &[Host], from: HostId, to: HostId, rail: u8) -> bool {
+    let cut = |host: HostId| hosts.get(host.0).map(|host| host.cut[usize::from(rail)]);
+    !matches!(cut(from), Some(Cut::Outbound | Cut::Both))
+        && !matches!(cut(to), Some(Cut::Inbound | Cut::Both))
+}
+
 impl State {
+    /// The endpoint that a rail of a port has now, if it has one.
+    pub(crate) fn endpoint(&self, port: usize, rail: u8) -> Option<Endpoint> {
+        let (own, rail) = (&self.ports[port], usize::from(rail));
+        let renewals = own.renewals[rail];
+        (own.open && !own.vacant[rail]).then_some(Endpoint { port, renewals })
+    }
+
     pub(crate) fn remove(&mut self, host: HostId, loss: &Loss) {
         self.hosts[host.0].gone = true;
         self.streams.lose_all(host, loss);

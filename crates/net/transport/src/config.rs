@@ -15,6 +15,8 @@ pub const MAX_SENDS: usize = MAX_RECVS * MAX_GROUP;
 pub const MAX_MESSAGE: usize = 1 << 30;
 /// The most connection ends in one engine.
 pub const MAX_CONNECTIONS: usize = 1 << 16;
+/// The ids in events fit a double, so that they pass through JSON whole.
+pub(crate) const ID_MASK: u64 = (1 << f64::MANTISSA_DIGITS) - 1;
 
 /// Who runs an engine, as its peers' messages and events name it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -55,12 +57,16 @@ pub struct Config {
     pub min_stripe: usize,
     /// How long a rail may deliver nothing to a running peer.
     pub timeout: Duration,
+    /// Whether links go on without a rail that fails, and stripe by measured speed. A link does
+    /// if both of its ends say so and their fabrics can.
+    pub failover: bool,
     /// How long a request may be open before it is reported.
     pub stall_after: Duration,
     /// Whether a registration may serve any buffer that it covers.
     pub cache_regions: bool,
     /// Whether a flush does anything.
     pub flush: bool,
-    /// The number of each tag's first message. Both ends must agree; only tests move it from 0.
+    /// The number of each tag's first message, and of each link's first packet. Both ends must
+    /// agree; only tests move it from 0.
     pub first_ordinal: u64,
 }

@@ -59,14 +59,14 @@ pub(crate) struct Conn {
     /// has overruled.
     pub(crate) control_holds: u64,
     pub(crate) overruled: u64,
-    /// Eager messages, immediates and notices sent or received: what a `Close` counts.
+    /// Eager messages and the parts of written ones, sent or received: what a `Close` counts.
     pub(crate) carried: u64,
 
     /// Sends or receive requests that `test` has not reported yet.
     pub(crate) requests: u32,
     /// Sends, receive buffers and flushes that have not ended.
     pub(crate) unfinished: u32,
-    /// RDMA operations on its memory that are queued or posted.
+    /// Writes, moves and flush reads on its memory that the link layer has.
     pub(crate) work: u32,
     pub(crate) registrations: u32,
 
@@ -136,27 +136,4 @@ impl Conn {
     pub(crate) fn is_ending(&self) -> bool {
         self.closed || self.failure.is_some() || self.peer_close.is_some()
     }
-}
-
-/// Removes the entry for `msg`, which is nearly always the first.
-#[inline(always)]
-pub(crate) fn take<T>(queue: &mut VecDeque<(Msg, T)>, msg: Msg) -> Option<T> {
-    let entry = match place(queue, msg)? {
-        0 => queue.pop_front(),
-        index => queue.remove(index),
-    };
-    entry.map(|(_, value)| value)
-}
-
-/// Where the entry for `msg` is.
-#[inline(always)]
-pub(crate) fn place<T>(queue: &VecDeque<(Msg, T)>, msg: Msg) -> Option<usize> {
-    #[inline(never)]
-    fn search<T>(queue: &VecDeque<(Msg, T)>, msg: Msg) -> Option<usize> {
-        queue.iter().position(|&(queued, _)| queued == msg)
-    }
-    if queue.front()?.0 == msg {
-        return Some(0);
-    }
-    search(queue, msg)
 }

@@ -86,6 +86,12 @@ impl Cause {
         Self::new(Fault::Fabric, error).on_rail(rail)
     }
 
+    /// No packets could be made. Another rail would not help.
+    #[cold]
+    pub(crate) fn memory(error: fabtrace_fabric::Error) -> Self {
+        Self::new(Fault::Fabric, error)
+    }
+
     /// Nothing for back-pressure, which passes.
     pub(crate) fn refusal(refusal: Refusal, rail: u8) -> Result<(), Self> {
         match refusal {

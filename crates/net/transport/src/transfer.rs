@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use fabtrace_fabric::{Buffer, Location, MAX_RAILS, RegionId};
+use fabtrace_fabric::{Buffer, Location, RegionId};
 use fabtrace_sink::event::{Path, WaitFor};
 
-use crate::error::Cause;
 use crate::names::Msg;
 use crate::{Key, Label};
 
@@ -39,6 +38,8 @@ pub(crate) struct Transfer {
     pub(crate) status: Status,
     /// Known once a send is on its way, or a receive's whole message has arrived.
     pub(crate) path: Path,
+    /// The rail that the events of its eager message or control message name.
+    pub(crate) rail: u8,
 }
 
 impl Transfer {
@@ -60,6 +61,7 @@ impl Transfer {
             born,
             status: Status::Open,
             path: Path::Unknown,
+            rail: 0,
         }
     }
 
@@ -86,12 +88,8 @@ impl Transfer {
 pub(crate) struct Send {
     pub(crate) transfer: Transfer,
     pub(crate) wait: Option<WaitFor>,
-    /// Segments and frames that have yet to complete.
-    pub(crate) outstanding: u8,
-    /// Segments that the fabric has not accepted yet.
-    pub(crate) unposted: u8,
-    /// The length of the segment that is under way on each rail, or 0.
-    pub(crate) writing: [u32; MAX_RAILS],
+    /// The link layer's name for its write, while that lasts.
+    pub(crate) write: Option<Key>,
 }
 
 /// How far a buffer's control message has got.
@@ -100,13 +98,6 @@ pub(crate) enum ControlState {
     Unsent,
     Leaving,
     Left,
-}
-
-/// A segment whose length travels apart from it. The two halves come in either order.
-#[derive(Debug, Clone, Copy)]
-pub(crate) enum Half {
-    Landed { rail: u8 },
-    Stated { len: u32 },
 }
 
 #[derive(Debug)]
@@ -118,10 +109,10 @@ pub(crate) struct Recv {
     pub(crate) control: ControlState,
     /// Whether it completes with its control message.
     pub(crate) silent: bool,
-    /// Bytes and segments that have arrived.
+    /// The link layer's name for the buffer, while the peer may write it.
+    pub(crate) landing: Option<Key>,
+    /// The size of its message, once that has arrived.
     pub(crate) size: usize,
-    pub(crate) segments: u8,
-    pub(crate) half: Option<Half>,
 }
 
 impl Recv {
@@ -134,8 +125,7 @@ impl Recv {
             control: ControlState::Unsent,
             silent,
             size: 0,
-            segments: 0,
-            half: None,
+            landing: None,
         }
     }
 
@@ -149,21 +139,6 @@ impl Recv {
             buffer.write(payload);
         }
         copies
-    }
-
-    /// Takes one half, and returns the segment's rail and length if the other has come.
-    pub(crate) fn join(&mut self, half: Half) -> Result<Option<(u8, u32)>, Cause> {
-        match (self.half.take(), half) {
-            (None, half) => {
-                self.half = Some(half);
-                Ok(None)
-            }
-            (Some(Half::Landed { rail }), Half::Stated { len })
-            | (Some(Half::Stated { len }), Half::Landed { rail }) => Ok(Some((rail, len))),
-            _ => Err(Cause::protocol(
-                "two segments of a message state their lengths apart",
-            )),
-        }
     }
 }
 

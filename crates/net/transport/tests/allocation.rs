@@ -17,6 +17,7 @@ fn a_warm_engine_does_not_allocate() {
         eager_max: Some(8192),
         min_stripe: 1 << 17,
         timeout: Duration::from_secs(60),
+        failover: false,
         stall_after: Duration::from_secs(60),
         cache_regions: true,
         flush: true,

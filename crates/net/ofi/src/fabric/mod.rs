@@ -11,7 +11,7 @@ use std::ptr;
 
 use fabtrace_fabric::{
     Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Packet,
-    PeerId, PortId, PortRange, Refusal, RegionId, Remote, Route, Token, Way, Write,
+    PeerId, PortId, PortRange, Refusal, RegionId, Remote, Route, SCRATCH_SIZE, Token, Way, Write,
 };
 use libfabric_sys as sys;
 use slab::Slab;
@@ -33,12 +33,13 @@ pub(crate) struct OfiFabric {
     operations: Operations,
     /// A packet of each arena, which keeps it mapped for as long as it is registered.
     arenas: Vec<Packet>,
+    /// The region and address of the scratch memory, once it is asked for.
+    scratch: Option<(RegionId, usize)>,
     rails: Vec<Rail>,
     /// The only port of a provider with costly ones, until it is asked for. It is opened first
     /// because registrations may have to be bound to it.
     unclaimed: Option<PortId>,
     caps: Caps,
-    max_write: usize,
     profile: Profile,
     gpu: GpuPath,
     /// Where its endpoints may listen.
@@ -54,6 +55,8 @@ unsafe impl Send for OfiFabric {}
 struct Span {
     region: RegionId,
     range: libc::iovec,
+    /// Whether it lies within a packet, which keeps it mapped whichever fabric made it.
+    is_owned: bool,
 }
 
 impl Span {
@@ -61,10 +64,12 @@ impl Span {
     #[inline]
     fn of(packet: &Packet, range: Range<usize>) -> Self {
         let iov_base = packet.as_raw().wrapping_add(range.start).cast();
-        let iov_len = packet.get(range).map_or(usize::MAX, <[u8]>::len);
+        let len = packet.get(range).map(<[u8]>::len);
+        let iov_len = len.unwrap_or(usize::MAX);
         Self {
             region: packet.region(),
             range: libc::iovec { iov_base, iov_len },
+            is_owned: len.is_some(),
         }
     }
 }
@@ -79,27 +84,29 @@ impl OfiFabric {
     ) -> Result<Self, Error> {
         let least = |of: fn(&Info) -> usize| infos.iter().map(of).min().unwrap_or(0);
         let (max_posted, max_write) = (least(Info::max_posted), least(Info::max_transfer));
+        let regions = Regions::new(&infos[0]);
         let caps = Caps {
             rails: infos.len() as u8,
             max_packet: profile.max_packet.min(max_write),
+            max_write,
             max_posted: max_posted.min(profile.quirks.max_posted()),
             immediate: profile.immediate,
             port_per_peer: profile.quirks.medium == Medium::Tcp,
             passive_target: profile.passive_target(),
             costly_packets: profile.quirks.is_tcp(),
             spare_first_rail: false,
+            renews_endpoints: regions.outlive_endpoints(),
         };
-        let regions = Regions::new(&infos[0]);
         let open = |info| Rail::open(info, profile.quirks.queue_size);
         let mut fabric = Self {
             ports: Slab::new(),
             regions,
             operations: Operations::new().map_err(|error| Error::new("mmap", error))?,
             arenas: Vec::new(),
+            scratch: None,
             rails: signals::preserved(|| infos.into_iter().map(open).collect::<Result<_, _>>())?,
             unclaimed: None,
             caps,
-            max_write,
             profile,
             gpu,
             port_range,
@@ -131,6 +138,54 @@ impl OfiFabric {
         }
     }
 
+    /// Maps and registers `count` packets, and one more that stays in `arenas`.
+    fn arena(&mut self, count: usize, size: usize, access: u64) -> Result<Vec<Packet>, Error> {
+        let arena =
+            Arena::new(count.saturating_add(1), size).map_err(|error| Error::new("mmap", error))?;
+        let bytes = arena.as_raw();
+        // SAFETY: only `regions` keeps the buffer, and `arenas` keeps the pages for longer. The
+        // provider touches a packet only while an operation owns it, or if it is never read.
+        let buffer = unsafe { Buffer::new(bytes.cast(), bytes.len(), Location::Host) };
+        let region = self.register_with(buffer, access, None)?;
+        let mut packets = arena.into_packets(region);
+        self.arenas.extend(packets.pop());
+        Ok(packets)
+    }
+
+    #[inline]
+    fn endpoint(&self, port: PortId, rail: u8) -> Option<&RailEndpoint> {
+        let port = self.ports.get(port.0 as usize)?;
+        port.get(usize::from(rail))?.as_ref()
+    }
+
+    /// An endpoint's place in its port, and its rail.
+    fn place(&mut self, port: PortId, rail: u8) -> Option<(&mut Option<RailEndpoint>, &mut Rail)> {
+        let (port, rail) = (self.ports.get_mut(port.0 as usize)?, usize::from(rail));
+        Some((port.get_mut(rail)?, &mut self.rails[rail]))
+    }
+
+    /// Closes endpoints of one port, each given with its rail.
+    fn close(&mut self, port: PortId, own: Vec<(u8, RailEndpoint)>, out: &mut Vec<Completion>) {
+        // A card forgets an endpoint's completions when it closes, so they are read first.
+        self.drain(out);
+        // tcp leaves a half-accepted connection pointing at its closed endpoint, and would follow
+        // that pointer when the peer next speaks. Hanging up makes it let go while that is safe.
+        if self.caps.port_per_peer {
+            crate::sockets::hang_up(own.iter().filter_map(|(_, own)| own.sockets.as_ref()));
+            self.drain(out);
+        }
+        self.regions.unbind();
+        let mut closed = Vec::new();
+        for (rail, own) in own {
+            own.close(&mut self.rails[usize::from(rail)]);
+            closed.push(rail);
+        }
+        self.drain(out);
+        for rail in closed {
+            self.operations.cancel(port, rail, out);
+        }
+    }
+
     /// Checks a transfer and has `post` start it, with the next free context.
     #[inline]
     fn start(
@@ -140,12 +195,11 @@ impl OfiFabric {
         span: Span,
         post: impl FnOnce(&RailEndpoint, Local) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
-        let own = self
-            .ports
-            .get(port.0 as usize)
-            .and_then(|port| port.get(usize::from(rail)));
-        let own = own.ok_or_else(|| misuse("the endpoint is closed"))?;
-        let descriptor = self.regions.descriptor(span.region, rail, &span.range);
+        let own = (self.endpoint(port, rail)).ok_or_else(|| misuse("the endpoint is closed"))?;
+        let descriptor = match span.is_owned && !self.regions.needs_descriptors() {
+            true => Some(ptr::null_mut()),
+            false => self.regions.descriptor(span.region, rail, &span.range),
+        };
         let local = Local {
             range: span.range,
             descriptor: descriptor.ok_or_else(|| misuse("the memory is not registered"))?,
@@ -175,7 +229,7 @@ impl OfiFabric {
     fn hold(
         &mut self,
         started: Result<(), Refusal>,
-        port: PortId,
+        (port, rail): (PortId, u8),
         packet: Packet,
         token: Token,
     ) -> Result<(), (Refusal, Packet)> {
@@ -184,6 +238,7 @@ impl OfiFabric {
                 self.operations.add(Operation {
                     token,
                     port,
+                    rail,
                     packet: Some(packet),
                 });
                 Ok(())
@@ -220,73 +275,67 @@ impl Fabric for OfiFabric {
         let endpoints = self
             .rails
             .iter()
-            .map(|rail| RailEndpoint::open(rail, &self.profile, &self.port_range));
+            .map(|rail| RailEndpoint::open(rail, &self.profile, &self.port_range).map(Some));
         let port = endpoints.collect::<Result<_, _>>()?;
         Ok(PortId(self.ports.insert(port) as u32))
     }
 
     fn close_port(&mut self, port: PortId, out: &mut Vec<Completion>) {
-        let Some(endpoints) = self.ports.try_remove(port.0 as usize) else {
-            return;
-        };
-        // A card forgets an endpoint's completions when it closes, so they are read first.
-        self.drain(out);
-        // tcp leaves a half-accepted connection pointing at its closed endpoint, and would follow
-        // that pointer when the peer next speaks. Hanging up makes it let go while that is safe.
-        if self.caps.port_per_peer {
-            crate::sockets::hang_up(endpoints.iter().filter_map(|own| own.sockets.as_ref()));
-            self.drain(out);
+        if let Some(endpoints) = self.ports.try_remove(port.0 as usize) {
+            let open = (0..).zip(endpoints);
+            let open = open.filter_map(|(rail, own)| Some((rail, own?)));
+            self.close(port, open.collect(), out);
         }
-        self.regions.unbind();
-        for (own, rail) in endpoints.into_iter().zip(&mut self.rails) {
-            own.close(rail);
+    }
+
+    fn renew_endpoint(
+        &mut self,
+        port: PortId,
+        rail: u8,
+        out: &mut Vec<Completion>,
+    ) -> Result<(), Error> {
+        let refuse = |why| Error::new("renewing an endpoint", why);
+        if !self.caps.renews_endpoints {
+            return Err(refuse("its registrations would end with it"));
         }
-        self.drain(out);
-        self.operations.cancel(port, out);
+        let own = self.ports.get_mut(port.0 as usize);
+        let own = own.and_then(|port| port.get_mut(usize::from(rail)));
+        let own = own.ok_or_else(|| refuse("its port is closed"))?;
+        // The old one is still open, so the new one cannot get its address, nor a late write.
+        let nic = &self.rails[usize::from(rail)];
+        let opened = RailEndpoint::open(nic, &self.profile, &self.port_range);
+        let outcome = opened.as_ref().map(drop).map_err(Error::clone);
+        if let Some(old) = std::mem::replace(own, opened.ok()) {
+            self.close(port, vec![(rail, old)], out);
+        }
+        outcome
     }
 
     fn address(&self, port: PortId, rail: u8) -> Address {
-        self.ports[port.0 as usize][usize::from(rail)]
-            .address
-            .clone()
+        let own = self.endpoint(port, rail);
+        own.map(|own| own.address.clone()).unwrap_or_default()
     }
 
     fn add_peer(&mut self, port: PortId, rail: u8, address: &[u8]) -> Result<PeerId, Error> {
-        let rail = usize::from(rail);
-        let own = self
-            .ports
-            .get_mut(port.0 as usize)
-            .and_then(|port| port.get_mut(rail));
-        let own = own.ok_or_else(|| Error::new("fi_av_insert", "there is no such endpoint"))?;
-        own.add_peer(&mut self.rails[rail], address)
+        match self.place(port, rail) {
+            Some((Some(own), rail)) => own.add_peer(rail, address),
+            _ => Err(Error::new("fi_av_insert", "there is no such endpoint")),
+        }
     }
 
     fn remove_peer(&mut self, route: Route) {
-        let rail = usize::from(route.rail);
-        if let Some(port) = self.ports.get_mut(route.port.0 as usize) {
-            port[rail].remove_peer(&mut self.rails[rail], route.peer);
+        if let Some((Some(own), rail)) = self.place(route.port, route.rail) {
+            own.remove_peer(rail, route.peer);
         }
     }
 
     fn way(&self, route: Route) -> Option<Way> {
-        let (port, rail) = (
-            self.ports.get(route.port.0 as usize)?,
-            usize::from(route.rail),
-        );
-        port.get(rail)?.way(&self.rails[rail], route.peer)
+        let own = self.endpoint(route.port, route.rail)?;
+        own.way(&self.rails[usize::from(route.rail)], route.peer)
     }
 
     fn packets(&mut self, count: usize, size: usize) -> Result<Vec<Packet>, Error> {
-        let arena =
-            Arena::new(count.saturating_add(1), size).map_err(|error| Error::new("mmap", error))?;
-        let bytes = arena.as_raw();
-        // SAFETY: only `regions` keeps the buffer, and `arenas` keeps the pages for longer. The
-        // provider touches a packet only while an operation owns it.
-        let buffer = unsafe { Buffer::new(bytes.cast(), bytes.len(), Location::Host) };
-        let region = self.register_with(buffer, regions::PACKET_ACCESS, None)?;
-        let mut packets = arena.into_packets(region);
-        self.arenas.extend(packets.pop());
-        Ok(packets)
+        self.arena(count, size, regions::PACKET_ACCESS)
     }
 
     fn register(
@@ -316,6 +365,16 @@ impl Fabric for OfiFabric {
             .unwrap_or(nowhere)
     }
 
+    fn scratch(&mut self, rail: u8) -> Result<Remote, Error> {
+        if self.scratch.is_none() {
+            let access = regions::access_flags(Access::Target, Location::Host);
+            self.arena(0, SCRATCH_SIZE, access)?;
+            self.scratch = (self.arenas.last()).map(|it| (it.region(), it.as_raw().addr()));
+        }
+        let (region, address) = self.scratch.expect("an arena keeps a packet");
+        Ok(self.prepare_target(region, rail, address))
+    }
+
     fn post_recv(
         &mut self,
         port: PortId,
@@ -332,7 +391,7 @@ impl Fabric for OfiFabric {
                 unsafe { own.endpoint.recv(local) }
             },
         );
-        self.hold(started, port, packet, token)
+        self.hold(started, (port, rail), packet, token)
     }
 
     fn post_send(
@@ -346,11 +405,11 @@ impl Fabric for OfiFabric {
             // SAFETY: as in `post_recv`.
             unsafe { endpoint.send(local, peer, self.profile.quirks.completion()) }
         });
-        self.hold(started, route.port, packet, token)
+        self.hold(started, (route.port, route.rail), packet, token)
     }
 
     fn post_write(&mut self, route: Route, write: Write, token: Token) -> Result<(), Refusal> {
-        let (iov_len, most) = (write.source.len(), self.max_write);
+        let (iov_len, most) = (write.source.len(), self.caps.max_write);
         if iov_len > most {
             return Err(misuse(&format!(
                 "{iov_len} bytes are more than the NIC's limit of {most}"
@@ -360,6 +419,7 @@ impl Fabric for OfiFabric {
         let span = Span {
             region: write.region,
             range: libc::iovec { iov_base, iov_len },
+            is_owned: false,
         };
         let (data, flags) = match write.immediate {
             Some(data) => (
@@ -375,6 +435,7 @@ impl Fabric for OfiFabric {
         self.operations.add(Operation {
             token,
             port: route.port,
+            rail: route.rail,
             packet: None,
         });
         Ok(())
@@ -392,7 +453,7 @@ impl Fabric for OfiFabric {
             // SAFETY: as in `post_recv`.
             unsafe { endpoint.write(local, peer, target, 0, sys::FI_DELIVERY_COMPLETE) }
         });
-        self.hold(started, route.port, packet, token)
+        self.hold(started, (route.port, route.rail), packet, token)
     }
 
     fn post_flush(&mut self, route: Route, source: Remote, token: Token) -> Result<(), Refusal> {
@@ -406,6 +467,7 @@ impl Fabric for OfiFabric {
             Span {
                 region: scratch.region(),
                 range,
+                is_owned: true,
             },
             |endpoint, local, peer| {
                 // SAFETY: that byte is never read and outlives the ports; the context is kept below.
@@ -415,6 +477,7 @@ impl Fabric for OfiFabric {
         self.operations.add(Operation {
             token,
             port: route.port,
+            rail: route.rail,
             packet: None,
         });
         Ok(())

@@ -17,6 +17,7 @@ const CONTEXT_SIZE: usize = size_of::<sys::fi_context2>();
 pub(super) struct Operation {
     pub(super) token: Token,
     pub(super) port: PortId,
+    pub(super) rail: u8,
     pub(super) packet: Option<Packet>,
 }
 
@@ -91,11 +92,11 @@ impl Operations {
         });
     }
 
-    /// Fails what a closed port left unfinished, once no queue holds an entry of it.
-    pub(super) fn cancel(&mut self, port: PortId, out: &mut Vec<Completion>) {
+    /// Fails what a closed endpoint left unfinished, once no queue holds an entry of it.
+    pub(super) fn cancel(&mut self, port: PortId, rail: u8, out: &mut Vec<Completion>) {
         let open = self.open.iter();
         let left: Vec<_> = open
-            .filter(|(_, op)| op.port == port)
+            .filter(|(_, op)| (op.port, op.rail) == (port, rail))
             .map(|(index, _)| index)
             .collect();
         let error = || Err(Error::new("fi_close", "the endpoint was closed").into());

@@ -12,8 +12,8 @@ use crate::profile::Profile;
 use crate::raw::Endpoint;
 use crate::sockets::{Claim, Side};
 
-/// A port's endpoints, by rail.
-pub(super) type Port = ArrayVec<RailEndpoint, MAX_RAILS>;
+/// A port's endpoints, by rail. A rail has none if it could not be renewed.
+pub(super) type Port = ArrayVec<Option<RailEndpoint>, MAX_RAILS>;
 
 /// One port on one rail: an endpoint, and the peers that were added to it.
 #[derive(Debug)]

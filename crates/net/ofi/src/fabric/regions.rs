@@ -58,6 +58,16 @@ impl Regions {
         }
     }
 
+    /// Whether the provider can use host memory only if it is registered.
+    #[inline]
+    pub(super) fn needs_descriptors(&self) -> bool {
+        self.needs_local || self.endpoint_bound
+    }
+
+    pub(super) fn outlive_endpoints(&self) -> bool {
+        !self.endpoint_bound
+    }
+
     /// Registers `buffer`. `port` is the fabric's only one, if registrations are bound to it.
     pub(super) fn register(
         &mut self,
@@ -77,7 +87,7 @@ impl Regions {
             port => port.filter(|_| self.endpoint_bound),
         };
         // Host memory that no peer names needs registering only where the provider says so.
-        let wanted = self.needs_local || self.endpoint_bound || gpu.is_some();
+        let wanted = self.needs_descriptors() || gpu.is_some();
         if wanted || access & sys::FI_REMOTE_WRITE != 0 {
             for (index, rail) in rails.iter().enumerate() {
                 let key = self.keys.as_mut().map_or(Some(0), Keys::next);
@@ -88,7 +98,7 @@ impl Regions {
                     gpu: gpu.map(|(device, _)| device),
                     dmabuf: gpu.and_then(|(_, dmabuf)| dmabuf),
                 };
-                let endpoint = port.map(|port| &port[index].endpoint);
+                let endpoint = port.and_then(|port| Some(&port[index].as_ref()?.endpoint));
                 region
                     .rails
                     .push(MemoryRegion::register(&rail.domain, what, endpoint)?);

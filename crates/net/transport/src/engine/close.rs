@@ -9,7 +9,6 @@ use fabtrace_sink::event::{self, ConnClose, Direction, Fault, Outcome};
 
 use super::Engine;
 use crate::error::Cause;
-use crate::link::Health;
 use crate::transfer::{ControlState, Recv, Status, Transfer};
 use crate::wire::{Close, Frame};
 use crate::{Error, Failure, Key};
@@ -30,7 +29,7 @@ impl Engine {
                 key,
                 &Cause::new(Fault::Aborted, "it was given up with requests in flight"),
             );
-            self.post_listed();
+            self.carry_on();
         }
         Ok(self.conns[key].failure.is_some() && !self.is_quiet(key))
     }
@@ -41,7 +40,7 @@ impl Engine {
             conn.work == 0
                 && (conn.rx.exposed == 0
                     || conn.is_drained()
-                    || self.links[conn.link].peer_cannot_write)
+                    || self.links[conn.link].peer_cannot_write())
         })
     }
 
@@ -75,7 +74,7 @@ impl Engine {
             self.events.release(key.bits());
         }
         self.settle(key);
-        self.post_listed();
+        self.carry_on();
         Ok(())
     }
 
@@ -134,7 +133,7 @@ impl Engine {
                 size,
                 capacity,
             };
-            self.queue(link, Frame::Close(close), None);
+            self.links.queue(link, Frame::Close(close), None);
         }
 
         let conn = &self.conns[key];
@@ -143,13 +142,37 @@ impl Engine {
             // Failed receives keep their landings until now, when no write can name them.
             if conn.requests > 0 {
                 self.sends.remove_where(|send| send.transfer.conn == key);
-                self.recvs.remove_where(|recv| recv.transfer.conn == key);
+                for recv in self.recvs.select(|recv| recv.transfer.conn == key) {
+                    if let Some(landing) = self.recvs.remove(recv).and_then(|it| it.landing) {
+                        self.links.end_landing(landing);
+                    }
+                }
                 self.polled_ns = 0;
             }
             self.flushes.remove_where(|flush| flush.conn == key);
             self.conns.remove(key);
-            self.links[link].conns -= 1;
+            self.links.detach(link, &mut self.events);
         }
+    }
+
+    /// Fails those of a dead link's connections that still needed it.
+    #[cold]
+    pub(super) fn on_link_died(&mut self, link: Key) {
+        let blames_rails = self.links[link].cause().is_some_and(Cause::blames_rails);
+        for key in self.conns.select(|conn| conn.link == link) {
+            let conn = &self.conns[key];
+            if conn.needs_peer() || (blames_rails && conn.unfinished > 0) {
+                self.fail_unservable(key);
+            }
+            self.settle(key);
+        }
+    }
+
+    /// Stops all access to a connection's memory now, at the cost of every link on its port.
+    #[cold]
+    pub(super) fn force_close_port(&mut self, conn: Key) {
+        self.links.abort(self.conns[conn].link, &mut self.events);
+        self.take_news();
     }
 
     /// Fails a connection whose peer will send no more, if it has a buffer that is still empty.
@@ -167,7 +190,7 @@ impl Engine {
     #[cold]
     pub(super) fn fail_unservable(&mut self, key: Key) {
         let conn = &self.conns[key];
-        let cause = match (conn.peer_close, &self.links[conn.link].health) {
+        let cause = match (conn.peer_close, self.links[conn.link].cause()) {
             (Some(close), _) if close.size != 0 => {
                 Cause::oversize(close.size as usize, close.capacity as usize)
             }
@@ -178,8 +201,8 @@ impl Engine {
             (Some(_), _) if conn.is_drained() => {
                 Cause::new(Fault::PeerClosed, "the peer has closed its end")
             }
-            (_, Health::Draining { cause, .. } | Health::Dead { cause }) => cause.clone(),
-            (_, Health::Up) => return,
+            (_, Some(cause)) => cause.clone(),
+            (_, None) => return,
         };
         self.fail(key, &cause);
     }
@@ -197,10 +220,10 @@ impl Engine {
         if conn.failure.is_some() || conn.closed {
             return;
         }
-        let ends = self.way_of(conn.link, cause.rail);
+        let ends = self.links.way_of(conn.link, cause.rail);
         let ends = ends.map(|way| format!(", {way}")).unwrap_or_default();
-        let (dev, conn) = (self.dev(), &mut self.conns[key]);
-        let link = &mut self.links[conn.link];
+        let (dev, link_key, link) = (self.dev(), conn.link, &self.links[conn.link]);
+        let (conn, peer) = (&mut self.conns[key], link.identity());
         let (fault, direction) = (cause.own_fault(), conn.direction);
         let rail = cause.rail.unwrap_or(link.home_rail());
         let way = if direction == Direction::Send {
@@ -209,13 +232,11 @@ impl Engine {
             "from"
         };
         let message = format!(
-            "the connection {way} {} failed on rail {rail}{ends}: {}",
-            link.identity, cause.detail
+            "the connection {way} {peer} failed on rail {rail}{ends}: {}",
+            cause.detail
         );
         // An abort is the caller's own doing, and a dead peer takes many connections with it.
-        if fault == Fault::Aborted
-            || (link.is_dead() && std::mem::replace(&mut link.death_logged, true))
-        {
+        if fault == Fault::Aborted || self.links.is_old_news(link_key) {
             tracing::info!("{message}");
         } else {
             tracing::error!("{message}");
@@ -228,16 +249,16 @@ impl Engine {
             rail,
             fault,
             message: text(),
-            peer_process: link.identity.process,
-            peer_pid: link.identity.pid,
-            peer_rank: link.identity.rank,
-            peer_host: link.identity.host,
+            peer_process: peer.process,
+            peer_pid: peer.pid,
+            peer_rank: peer.rank,
+            peer_host: peer.host,
         });
         conn.failure = Some(Arc::new(Failure { fault, message }));
 
         conn.tx = Default::default();
         conn.rx.expecting.clear();
-        conn.work -= link.cancel_work(key, &mut self.pool);
+        conn.work -= self.links.cancel_errands(link_key, key);
         if conn.unfinished > 0 {
             self.end_requests(key, outcome(fault));
         }

@@ -8,12 +8,9 @@ use fabtrace_sink::event::{ConnOpen, Direction, Fault};
 use super::{Engine, SetUp};
 use crate::conn::Conn;
 use crate::error::Cause;
-use crate::link::Waiter;
+use crate::link::Receipt;
 use crate::wire::{Frame, Handle, Open, Opened};
-use crate::{Error, Key, MAX_CONNECTIONS};
-
-/// Connection ids fit a double, so that they pass through JSON whole.
-const ID_MASK: u64 = (1 << f64::MANTISSA_DIGITS) - 1;
+use crate::{Error, ID_MASK, Key, MAX_CONNECTIONS};
 
 #[derive(Debug, Default)]
 pub(super) struct Listener {
@@ -34,15 +31,7 @@ impl Engine {
             )));
         }
         let key = self.listeners.insert(Listener::default());
-        let handle = Handle {
-            address: self.lifelines.address(),
-            stack: self.lifelines.stack(),
-            engine: self.id(),
-            listener: key.bits(),
-            rails: self.caps.rails,
-            identity: self.config.identity,
-        };
-        Ok((key, handle))
+        Ok((key, self.links.handle(key.bits())))
     }
 
     /// Stops listening, and closes the connections that were not accepted.
@@ -61,7 +50,7 @@ impl Engine {
             .get(listener)
             .ok_or_else(|| Error::stale("listener"))?;
         if found.arrived.is_empty() {
-            self.check_in_service("accept")?;
+            self.links.check_in_service("accept")?;
             found.failure.clone().map_or(Ok(()), Err)?;
         }
         if !found
@@ -136,7 +125,7 @@ impl Engine {
                 "there are {MAX_CONNECTIONS} connections already"
             )));
         }
-        let link = self.link_to(handle)?;
+        let link = self.links.link_to(handle)?;
         self.next_id = self.next_id.wrapping_add(1);
         let id = self.next_id & ID_MASK;
         let key = self.new_conn(id, Direction::Send, link);
@@ -144,7 +133,7 @@ impl Engine {
             (handle.engine, handle.listener),
             (key, SetUp::Since(self.now)),
         );
-        self.queue(
+        self.links.queue(
             link,
             Frame::Open(Open {
                 listener: handle.listener,
@@ -157,7 +146,7 @@ impl Engine {
     }
 
     fn new_conn(&mut self, id: u64, direction: Direction, link: Key) -> Key {
-        self.links[link].conns += 1;
+        self.links.attach(link);
         self.conns
             .insert(Conn::new(id, direction, link, self.config.first_ordinal))
     }
@@ -169,15 +158,15 @@ impl Engine {
             receiver: 0,
             accepted: 0,
         };
-        let mut waiter = None;
+        let mut receipt = None;
         if self.listeners.get(listener).is_some() && self.conns.len() < MAX_CONNECTIONS {
             let key = self.new_conn(open.id, Direction::Recv, link);
             self.listeners[listener].arrived.push_back(key);
             self.establish(key, open.sender);
             (answer.receiver, answer.accepted) = (key.bits(), 1);
-            waiter = Some(Waiter::Answer { conn: key });
+            receipt = Some(Receipt::Answer { conn: key });
         }
-        self.queue(link, Frame::Opened(answer), waiter);
+        self.links.queue(link, Frame::Opened(answer), receipt);
     }
 
     pub(super) fn on_opened(&mut self, key: Key, opened: Opened) -> Result<(), Cause> {
@@ -203,12 +192,12 @@ impl Engine {
             conn: conn.id,
             direction: conn.direction,
             dev: self.config.identity.dev,
-            rails: link.rails,
-            peer_process: link.identity.process,
-            peer_pid: link.identity.pid,
-            peer_rank: link.identity.rank,
-            peer_dev: link.identity.dev,
-            peer_host: link.identity.host,
+            rails: link.rail_count(),
+            peer_process: link.identity().process,
+            peer_pid: link.identity().pid,
+            peer_rank: link.identity().rank,
+            peer_dev: link.identity().dev,
+            peer_host: link.identity().host,
         };
         self.events.retain(key.bits(), event);
     }

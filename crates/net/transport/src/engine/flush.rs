@@ -1,18 +1,16 @@
 //! GPU memory at the receiving end, which only the NIC may touch.
-//!
-//! Both jobs here are RDMA operations from a port to itself.
 
-use fabtrace_fabric::{Error as FabricError, Location, Route};
+use fabtrace_fabric::Location;
 use fabtrace_sink::event::{Direction, FlushComplete, FlushStart, Outcome};
 
 use super::{Engine, Post, Request};
 use crate::error::Cause;
-use crate::link::{Health, Job};
+use crate::link::Owner;
 use crate::transfer::{Flush, Lent, Status, Transfer};
 use crate::{Error, Key};
 
 impl Engine {
-    /// Makes received data visible to the GPU, by a read on every rail. Returns `None` if no
+    /// Makes received data visible to the GPU, by a read on each rail. Returns `None` if no
     /// buffer needs that. It is never refused: back-pressure only delays it.
     pub fn flush(&mut self, key: Key, posts: &[Post]) -> Result<Option<Request>, Error> {
         let conn = self.own_conn(key, Direction::Recv)?;
@@ -29,13 +27,18 @@ impl Engine {
         let Some((buffer, (registration, region))) = last.filter(|_| self.config.flush) else {
             return Ok(None);
         };
-        if let Err(cause) = self.open_loopback(link_key) {
-            self.fail(key, &cause);
-            return self.conns[key].check().map(|()| None);
-        }
+        let rails = match self.links.count_flushes(link_key) {
+            Ok(0) => return Ok(None),
+            Ok(rails) => rails,
+            Err(cause) => {
+                self.fail(key, &cause);
+                return self.conns[key].check().map(|()| None);
+            }
+        };
 
-        let (dev, conn, link) = (self.dev(), &mut self.conns[key], &mut self.links[link_key]);
-        let (number, rails) = (conn.rx.flushes, link.rails);
+        let (dev, conn) = (self.dev(), &mut self.conns[key]);
+        let number = conn.rx.flushes;
+        conn.work += u32::from(rails);
         conn.rx.flushes += 1;
         conn.unfinished += 1;
         self.events.advance();
@@ -52,14 +55,27 @@ impl Engine {
             outstanding: rails,
             status: Status::Open,
         };
-        let flush = self.flushes.insert(flush);
-        for rail in 0..rails {
-            let source = self.fabric.prepare_target(region, rail, buffer.address());
-            link.push_work(rail, key, Job::Flush { flush, source });
-            conn.work += 1;
+        let request = self.flushes.insert(flush);
+        let owner = Owner { conn: key, request };
+        self.links.flush(link_key, owner, region, buffer.address());
+        self.take_news();
+        Ok(Some(Request::Flush(request)))
+    }
+
+    /// Takes the end of a move or of a flush read, and calls `advance` with its request if it went
+    /// well. It needs no peer, so the loss of its link would never end that request.
+    pub(super) fn on_errand_done(
+        &mut self,
+        Owner { conn, request }: Owner,
+        result: Result<(), Box<Cause>>,
+        advance: fn(&mut Self, Key),
+    ) {
+        self.conns[conn].work -= 1;
+        match result {
+            Ok(()) => advance(self, request),
+            Err(cause) => self.fail(conn, &cause),
         }
-        self.post_work(link_key);
-        Ok(Some(Request::Flush(flush)))
+        self.settle(conn);
     }
 
     pub(super) fn on_flushed(&mut self, key: Key) {
@@ -98,34 +114,11 @@ impl Engine {
         let (_, region) = lent
             .source
             .expect("a buffer that is not empty is registered");
-        let link = self.conns[conn].link;
-        let rail = self.links[link].inbox_rail;
-        let packet = (self.open_loopback(link)).and_then(|()| {
-            self.pool
-                .take(&mut *self.fabric)
-                .map_err(|error| Cause::fabric(&error, rail))
-        });
-        let mut packet = match packet {
-            Ok(packet) => packet,
-            Err(cause) => return self.fail(conn, &cause),
-        };
-        // A copy, so that the received packet and its credit can go back at once.
-        packet[..payload.len()].copy_from_slice(payload);
-        let target = self
-            .fabric
-            .prepare_target(region, rail, lent.buffer.address());
-        self.links[link].push_work(
-            rail,
-            conn,
-            Job::Place {
-                recv: key,
-                packet,
-                len: payload.len(),
-                target,
-            },
-        );
-        self.conns[conn].work += 1;
-        self.post_work(link);
+        let (link, target) = (self.conns[conn].link, (region, lent.buffer.address()));
+        match (self.links).place(link, Owner { conn, request: key }, target, payload) {
+            Ok(()) => self.conns[conn].work += 1,
+            Err(cause) => self.fail(conn, &cause),
+        }
     }
 
     pub(super) fn on_placed(&mut self, key: Key) {
@@ -136,33 +129,5 @@ impl Engine {
         {
             self.finish_recv(key, Outcome::Ok);
         }
-    }
-
-    /// Makes sure that a link's port has a route to itself on every rail.
-    fn open_loopback(&mut self, link: Key) -> Result<(), Cause> {
-        if let Health::Dead { cause } = &self.links[link].health
-            && cause.blames_rails()
-        {
-            return Err(cause.clone());
-        }
-        let Some(port) = self.ports.get_mut(self.links[link].port) else {
-            return Err(Cause::fabric(
-                &FabricError::new("loopback", "the endpoint is closed"),
-                0,
-            ));
-        };
-        for rail in port.loopback.len() as u8..self.caps.rails {
-            let address = self.fabric.address(port.id, rail);
-            let peer = self
-                .fabric
-                .add_peer(port.id, rail, &address)
-                .map_err(|error| Cause::fabric(&error, rail))?;
-            port.loopback.push(Route {
-                port: port.id,
-                rail,
-                peer,
-            });
-        }
-        Ok(())
     }
 }

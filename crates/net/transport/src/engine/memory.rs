@@ -49,7 +49,7 @@ impl Engine {
         let acquired = (!buffer.is_empty())
             .then(|| {
                 self.regions
-                    .acquire(&mut *self.fabric, buffer, access, dmabuf)
+                    .acquire(self.links.fabric(), buffer, access, dmabuf)
             })
             .transpose()?;
         let (dev, cached) = (self.dev(), acquired.is_some_and(|(_, cached)| cached));
@@ -83,7 +83,7 @@ impl Engine {
         };
         self.conns[conn].registrations -= 1;
         if let Some(hold) = hold {
-            self.regions.release(&mut *self.fabric, hold);
+            self.regions.release(self.links.fabric(), hold);
         }
         let dev = self.dev();
         self.events.advance();

@@ -1,43 +1,35 @@
-//! The protocol's state machine, one file per concern.
+//! Connections and their messages, one file per concern. The link layer carries them.
 
 mod close;
 mod connect;
 mod flush;
-mod health;
-mod inbox;
-mod links;
 mod memory;
-mod outbox;
-mod reach;
+mod news;
 mod recv;
 mod send;
 mod stall;
+mod supply;
+mod tick;
 
 use std::fmt;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use fabtrace_dispatch::Emitter;
-use fabtrace_fabric::{Caps, Completion, Fabric, Lifelines, Line, Packet};
+use fabtrace_fabric::{Fabric, Lifelines, Packet};
 use fabtrace_sink::event::Direction;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::connect::Listener;
-use self::links::LineState;
 use self::memory::Registration;
-use self::reach::Supply;
 use self::stall::SetUp;
+use self::supply::Supply;
 use crate::conn::Conn;
-use crate::link::{Link, Port, Waiter};
-use crate::pool::Pool;
+use crate::link::Links;
 use crate::regions::Regions;
 use crate::slab::Slab;
 use crate::transfer::{Flush, Recv, Send, Status};
-use crate::wire::{Eager, Notice};
 use crate::{Config, Error, Key, MAX_GROUP};
-
-/// The smallest packet, which still batches a dozen control messages.
-const MIN_PACKET: usize = 1024;
 
 /// A buffer that the caller offers for a send, a receive or a flush.
 #[derive(Debug, Clone, Copy, Default)]
@@ -81,34 +73,6 @@ pub struct Finished {
     pub cookie: u64,
 }
 
-/// An operation that the fabric has.
-#[derive(Debug)]
-enum Op {
-    Recv {
-        port: Key,
-        rail: u8,
-    },
-    Packet {
-        link: Key,
-        rail: u8,
-        waiters: Vec<Waiter>,
-    },
-    Work {
-        link: Key,
-        rail: u8,
-        conn: Key,
-        on_done: OnDone,
-    },
-}
-
-/// What the completion of an RDMA operation advances.
-#[derive(Debug, Clone, Copy)]
-enum OnDone {
-    Written { send: Key, notice: Option<Notice> },
-    Placed { recv: Key },
-    Flushed { flush: Key },
-}
-
 /// A received packet that eager messages still point into.
 #[derive(Debug)]
 struct Held {
@@ -131,31 +95,20 @@ struct Held {
 ///   [`is_quiet`](Self::is_quiet). Without that they still protect the memory, at the cost of the
 ///   peer's other connections.
 pub struct Engine {
-    // First, so that it is dropped before the packets that it may be using.
-    fabric: Box<dyn Fabric>,
-    lifelines: Box<dyn Lifelines>,
+    // First, so that the fabric is dropped before the packets that it may be using.
+    links: Links,
     events: Emitter,
     config: Config,
-    caps: Caps,
     /// The largest payload that goes eagerly.
     eager_max: Option<usize>,
     next_id: u64,
     /// The time of the last tick, and of the last search for stalls.
     now: Duration,
     searched: Duration,
-    /// Time less the long gaps between ticks, in which this process may not have been running.
-    running_time: Duration,
     /// The connections that were stalled at that search.
     stalled: FxHashSet<Key>,
-    /// Whether the port that all links share has been closed.
-    retired: bool,
     supply: Supply,
 
-    ports: Slab<Port>,
-    links: Slab<Link>,
-    /// The links that are up, by their peer's id.
-    peers: FxHashMap<u64, Key>,
-    lines: FxHashMap<Line, LineState>,
     listeners: Slab<Listener>,
     /// Connections that `connect` has not returned yet, by their handle's engine and listener.
     dialling: FxHashMap<(u64, u64), (Key, SetUp)>,
@@ -166,18 +119,11 @@ pub struct Engine {
     sends: Slab<Send>,
     recvs: Slab<Recv>,
     flushes: Slab<Flush>,
-    ops: Slab<Op>,
     held: Slab<Held>,
-    pool: Pool,
-    /// Links with something to post.
-    listed: Vec<Key>,
-    completions: Vec<Completion>,
     /// When the caller last polled with requests open, or 0.
     polled_ns: u64,
     /// Whether a write was asked for or begun since no request was open.
     writing: bool,
-    /// Whether an event that belongs to no link has been logged.
-    warned_stray: bool,
 }
 
 impl Engine {
@@ -188,33 +134,20 @@ impl Engine {
         lifelines: Box<dyn Lifelines>,
         events: Emitter,
     ) -> Self {
-        let caps = fabric.caps();
-        let packet_size = (config.eager_max.unwrap_or(0) + Eager::OVERHEAD)
-            .max(MIN_PACKET)
-            .min(caps.max_packet);
+        let links = Links::new(config.clone(), fabric, lifelines);
         let seed = |part: u32| config.seed.rotate_left(7 * part);
         Self {
-            fabric,
-            lifelines,
+            eager_max: links.eager_max(),
+            links,
             events,
-            caps,
-            eager_max: config
-                .eager_max
-                .map(|max| max.min(packet_size - Eager::OVERHEAD)),
             next_id: config
                 .seed
                 .wrapping_mul(0x9e37_79b9_7f4a_7c15)
                 .rotate_left(32),
             now: Duration::ZERO,
             searched: Duration::ZERO,
-            running_time: Duration::ZERO,
             stalled: FxHashSet::default(),
-            retired: false,
             supply: Supply::default(),
-            ports: Slab::new(0),
-            links: Slab::new(seed(1)),
-            peers: FxHashMap::default(),
-            lines: FxHashMap::default(),
             listeners: Slab::new(seed(2)),
             dialling: FxHashMap::default(),
             conns: Slab::new(seed(3)),
@@ -223,14 +156,9 @@ impl Engine {
             sends: Slab::new(seed(5)),
             recvs: Slab::new(seed(6)),
             flushes: Slab::new(seed(7)),
-            ops: Slab::new(0),
             held: Slab::new(0),
-            pool: Pool::new(packet_size),
-            listed: Vec::new(),
-            completions: Vec::new(),
             polled_ns: 0,
             writing: false,
-            warned_stray: false,
             config,
         }
     }
@@ -249,6 +177,9 @@ impl Engine {
                 return Ok(false);
             }
         }
+        if self.links.is_confirming() && self.must_keep_polling(request) {
+            return Ok(false);
+        }
         match request {
             Request::Send(key) => out.push(self.report_send(key)),
             Request::Recv(key) => self.report_recv(key, out),
@@ -257,10 +188,26 @@ impl Engine {
         if self.sends.len() + self.recvs.len() == 0 {
             self.polled_ns = 0;
             if std::mem::take(&mut self.writing) {
-                self.fabric.expect_no_writes();
+                self.links.fabric().expect_no_writes();
             }
         }
         Ok(true)
+    }
+
+    /// The caller polls only while it has a request, so its last one is held back until the senders
+    /// have been told what has arrived.
+    fn must_keep_polling(&mut self, request: Request) -> bool {
+        let own = match request {
+            Request::Recv(key) => {
+                std::iter::successors(Some(key), |&key| self.recvs[key].next).count()
+            }
+            Request::Send(_) | Request::Flush(_) => 1,
+        };
+        if self.sends.len() + self.recvs.len() + self.flushes.len() > own {
+            return false;
+        }
+        self.poll();
+        self.links.is_confirming()
     }
 
     #[inline(always)]
@@ -287,18 +234,12 @@ impl Engine {
     /// Whether all is closed, and every peer has confirmed that it needs nothing more. Until then,
     /// dropping the engine may lose what a software provider still has buffered.
     pub fn is_finished(&self) -> bool {
-        let flushed = |link: &Link| {
-            !link.is_up()
-                || (link.backlog.is_empty() && link.draft.is_none() && link.has_no_operations())
-        };
-        self.listeners.len() == 0
-            && self.conns.len() == 0
-            && self.links.iter().all(|(_, link)| flushed(link))
+        self.listeners.len() == 0 && self.conns.len() == 0 && self.links.are_flushed()
     }
 
     /// Whether it can make no more connections, because the port that they shared was closed.
     pub fn is_retired(&self) -> bool {
-        self.retired
+        self.links.is_retired()
     }
 
     /// The caller's connection, which must be open and of this direction.
@@ -320,10 +261,6 @@ impl Engine {
             .get(key)
             .filter(|conn| !conn.closed)
             .ok_or_else(|| Error::stale("connection"))
-    }
-
-    fn id(&self) -> u64 {
-        self.config.seed
     }
 
     #[inline]

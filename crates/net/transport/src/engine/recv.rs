@@ -3,19 +3,18 @@
 use arrayvec::ArrayVec;
 use fabtrace_fabric::Location;
 use fabtrace_sink::event::{
-    CtrlWriteComplete, CtrlWriteStart, Direction, EagerRecv, Outcome, Path, RecvComplete,
-    RecvSegmentComplete, RecvStart,
+    CtrlWriteComplete, CtrlWriteStart, Direction, EagerRecv, Outcome, Path, RecvComplete, RecvStart,
 };
 
 use super::{Engine, Finished, Label, Post, Request};
-use crate::conn::{Stashed, place, take};
-use crate::error::Cause;
-use crate::link::Waiter;
-use crate::transfer::{ControlState, Half, Lent, Recv, Status, Transfer};
-use crate::wire::{ControlMessage, Eager, Frame, Immediate, Notice, Want};
+use crate::conn::Stashed;
+use crate::fifo::{place, take};
+use crate::link::{Owner, Receipt};
+use crate::transfer::{ControlState, Lent, Recv, Status, Transfer};
+use crate::wire::{ControlMessage, Eager, Frame, Want};
 use crate::{Error, Key, MAX_GROUP, MAX_MESSAGE, MAX_RECVS};
 
-/// A buffer's index in its slab is its landing, which has 16 bits.
+/// Each buffer may have a landing, which an immediate names in 16 bits.
 const MAX_LANDINGS: usize = 1 << u16::BITS;
 
 impl Engine {
@@ -55,16 +54,8 @@ impl Engine {
                 .iter()
                 .try_for_each(|post| conn.names.admit(post.tag))?;
         }
-        // An eager message needs this side to poll, so only a peer that sends none will do.
-        let silent = optional
-            && posts.len() == 1
-            && self.caps.passive_target
-            && self.links[link]
-                .peer
-                .as_ref()
-                .is_some_and(|peer| !peer.eager);
-
-        self.links[link].host_watches = optional && self.caps.costly_packets;
+        let silent = optional && posts.len() == 1 && self.links.can_land_silently(link);
+        self.links.note_watcher(link, optional);
 
         self.events.advance();
         let mut group: Option<(Key, Key)> = None;
@@ -91,7 +82,8 @@ impl Engine {
         if self.conns[key].is_drained() || self.links[link].is_dead() {
             self.fail_if_starved(key);
         }
-        self.post_unless_batching(link);
+        self.links.post_unless_batching(link);
+        self.take_news();
         Ok(group.map(|(first, _)| Request::Recv(first)))
     }
 
@@ -131,33 +123,34 @@ impl Engine {
         let recv = &mut self.recvs[key];
         let (Transfer { msg, lent, .. }, conn) =
             (recv.transfer, &mut self.conns[recv.transfer.conn]);
-        let (link_key, link) = (conn.link, &self.links[conn.link]);
-        let (Some(remote), ControlState::Unsent, true) = (conn.remote, recv.control, link.is_up())
+        let link = conn.link;
+        let (Some(remote), ControlState::Unsent, true) =
+            (conn.remote, recv.control, self.links[link].is_up())
         else {
             return;
         };
-        let mut targets = [[0; 2]; _];
-        if let Some((_, region)) = lent.source {
-            for (rail, target) in (0..link.rails).zip(&mut targets) {
-                let remote = self
-                    .fabric
-                    .prepare_target(region, rail, lent.buffer.address());
-                *target = [remote.address, remote.key];
-            }
+        let targets = lent.source.map_or([[0; 2]; _], |(_, region)| {
+            self.links.targets(link, region, lent.buffer.address())
+        });
+        if !recv.silent {
+            let (conn, names) = (recv.transfer.conn, recv.transfer.names());
+            let owner = Owner { conn, request: key };
+            recv.landing = Some(self.links.open_landing(link, (owner, names), lent.buffer));
         }
         let flag = |flag: u8, set: bool| if set { flag } else { 0 };
         let control = ControlMessage {
             conn: remote,
             msg,
             capacity: lent.buffer.len().min(MAX_MESSAGE) as u32,
-            landing: key.index() as u16,
+            landing: recv.landing.map_or(0, Key::bits),
             flags: flag(
                 ControlMessage::GPU,
                 lent.buffer.location() == Location::Cuda,
             ) | flag(ControlMessage::SILENT, recv.silent),
             targets,
         };
-        recv.control = ControlState::Leaving;
+        let rail = self.links[link].home_rail();
+        (recv.control, recv.transfer.rail) = (ControlState::Leaving, rail);
         conn.rx.exposed += 1;
         self.writing = true;
         let ((conn, msg, op), dev) = (recv.transfer.names(), self.config.identity.dev);
@@ -167,13 +160,13 @@ impl Engine {
             msg,
             op,
             dev,
-            rail: link.home_rail(),
+            rail,
             bytes,
         });
-        self.queue(
-            link_key,
+        self.links.queue(
+            link,
             Frame::ControlMessage(control),
-            Some(Waiter::ControlMessage { recv: key }),
+            Some(Receipt::ControlMessage { recv: key }),
         );
     }
 
@@ -195,13 +188,12 @@ impl Engine {
         if recv.control == ControlState::Leaving {
             recv.control = ControlState::Left;
             let (conn, msg, op) = recv.transfer.names();
-            let rail = || self.links[self.conns[recv.transfer.conn].link].home_rail();
             self.events.emit(|| CtrlWriteComplete {
                 conn,
                 msg,
                 op,
                 dev,
-                rail: rail(),
+                rail: recv.transfer.rail,
                 outcome,
             });
         }
@@ -232,7 +224,7 @@ impl Engine {
             msg,
             op: recv.map_or(0, |recv| self.recvs[recv].transfer.label.op),
             dev: self.config.identity.dev,
-            rail: self.links[conn.link].inbox_rail,
+            rail: self.links[conn.link].inbox_rail(),
             bytes: payload.len() as u64,
         });
         let Some(recv) = recv else { return true };
@@ -249,6 +241,9 @@ impl Engine {
         recv.transfer.path = path;
         take(&mut rx.expecting, recv.transfer.msg);
         rx.exposed -= u32::from(recv.control != ControlState::Unsent);
+        if let Some(landing) = recv.landing.take() {
+            self.links.end_landing(landing);
+        }
     }
 
     /// Goes on from [`Recv::copy_in`], to the end of the receive or a move into GPU memory.
@@ -272,111 +267,35 @@ impl Engine {
         }
     }
 
-    /// The buffer that a landing names, and its connection, if it is waiting for a write.
-    fn landing(&self, landing: u16) -> Option<(Key, Key)> {
-        let key = self.recvs.key_at(landing.into())?;
-        let Recv {
-            transfer,
-            control,
-            silent,
-            ..
-        } = &self.recvs[key];
-        let awaited = *control != ControlState::Unsent && !silent && transfer.path == Path::Unknown;
-        awaited.then_some((key, transfer.conn))
-    }
-
-    pub(super) fn on_landed(&mut self, rail: u8, immediate: Immediate) {
-        let Some((key, conn)) = self.landing(immediate.landing) else {
-            return self.warn_stray(format_args!("a write on rail {rail} names no open receive"));
+    /// Takes a part of a written message, and with the last one its size.
+    pub(super) fn on_landed(&mut self, Owner { conn, request }: Owner, size: Option<usize>) {
+        let Some(own) = self.conns.get_mut(conn) else {
+            return;
         };
-        let link = self.conns[conn].link;
-        self.links[link].note_arrival(rail, self.running_time);
-        let whole = immediate
-            .len
-            .map(|len| (rail, len))
-            .ok_or(Half::Landed { rail });
-        if let Err(cause) = self.land(key, immediate.segments, whole) {
-            self.give_up_link(link, cause);
-        }
-    }
-
-    pub(super) fn on_notice(&mut self, link: Key, notice: Notice) -> Result<(), Cause> {
-        let Notice {
-            landing,
-            segments,
-            rail,
-            len,
-            landed,
-        } = notice;
-        let Some((key, _)) = self
-            .landing(landing)
-            .filter(|&(_, conn)| self.conns[conn].link == link)
-        else {
-            return Err(Cause::protocol("a notice names no open receive"));
-        };
-        self.land(
-            key,
-            segments,
-            if landed == 0 {
-                Err(Half::Stated { len })
-            } else {
-                Ok((rail, len))
-            },
-        )
-    }
-
-    /// Takes a segment's rail and length, or one half of them.
-    fn land(
-        &mut self,
-        key: Key,
-        segments: u8,
-        whole: Result<(u8, u32), Half>,
-    ) -> Result<(), Cause> {
-        let conn = self.recvs[key].transfer.conn;
-        self.conns[conn].carried += 1;
-        let recv = &mut self.recvs[key];
-        let whole = match whole {
-            _ if !recv.transfer.is_open() => None,
-            Ok(whole) => Some(whole),
-            Err(half) => recv.join(half)?,
-        };
-        if let Some((rail, len)) = whole {
-            let rails = self.links[self.conns[conn].link].rails;
-            recv.size += len as usize;
-            recv.segments += 1;
-            if rail >= rails || !(recv.segments..=rails).contains(&segments) {
-                return Err(Cause::protocol("a segment's rail or count is out of range"));
-            }
-            if recv.size > recv.transfer.lent.buffer.len().min(MAX_MESSAGE) {
-                return Err(Cause::protocol(
-                    "its segments add up to more than their buffer",
-                ));
-            }
-            if len > 0 {
-                let ((conn, msg, op), dev) = (recv.transfer.names(), self.config.identity.dev);
-                self.events.emit(|| RecvSegmentComplete {
-                    conn,
-                    msg,
-                    op,
-                    dev,
-                    rail,
-                    bytes: len.into(),
-                });
-            }
-            if recv.segments == segments {
-                self.arrive(key, Path::Write);
-                self.finish_recv(key, Outcome::Ok);
-            }
+        own.carried += 1;
+        let is_expecting =
+            |it: &&mut Recv| it.transfer.is_open() && it.transfer.path == Path::Unknown;
+        if let Some((recv, size)) = self.recvs.get_mut(request).filter(is_expecting).zip(size) {
+            recv.size = size;
+            self.arrive(request, Path::Write);
+            self.finish_recv(request, Outcome::Ok);
         }
         self.settle(conn);
-        Ok(())
     }
 
     /// Ends an open receive buffer, and first whatever its events have begun.
     #[inline]
     pub(super) fn finish_recv(&mut self, key: Key, outcome: Outcome) {
         self.end_control_message(key, outcome);
-        let Recv { transfer, size, .. } = &mut self.recvs[key];
+        let Recv {
+            transfer,
+            size,
+            landing,
+            ..
+        } = &mut self.recvs[key];
+        if let Some(landing) = *landing {
+            self.links.abandon_landing(landing);
+        }
         let succeeded = outcome == Outcome::Ok;
         transfer.status = if succeeded {
             Status::Done

@@ -1,18 +1,18 @@
-//! The sending end: eager messages, control messages and striped writes.
+//! The sending end: eager messages, control messages and writes.
 
-use fabtrace_fabric::{Location, MAX_RAILS, Remote, Write};
+use fabtrace_fabric::Location;
 use fabtrace_sink::event::{
     CtrlRecv, Direction, EagerSendComplete, EagerSendStart, Outcome, Path, SendComplete, SendStart,
-    WaitComplete, WaitFor, WaitStart, WriteSegmentComplete,
+    WaitComplete, WaitFor, WaitStart,
 };
 
 use super::{Engine, Finished, Label, Post, Request};
-use crate::conn::take;
 use crate::error::Cause;
-use crate::link::{Job, Waiter};
+use crate::fifo::take;
+use crate::link::{Owner, Receipt};
 use crate::transfer::{Send, Status, Transfer};
-use crate::wire::{ControlMessage, Eager, Frame, Immediate, Notice, Want};
-use crate::{Error, Key, MAX_MESSAGE, MAX_SENDS, stripe};
+use crate::wire::{ControlMessage, Eager, Frame, Want};
+use crate::{Error, Key, MAX_MESSAGE, MAX_SENDS};
 
 /// After this many eager messages in a row, the receiver is asked to hold its control messages
 /// back. Being wrong costs a round trip, and being right saves a packet per message.
@@ -63,16 +63,15 @@ impl Engine {
         let send = self.sends.insert(Send {
             transfer,
             wait: None,
-            outstanding: 0,
-            unposted: 0,
-            writing: [0; _],
+            write: None,
         });
         match control {
             Some(control) => self.deliver(send, &control),
             None if self.send_eagerly(send) => {}
             None => self.await_control_message(send),
         }
-        self.post_unless_batching(link);
+        self.links.post_unless_batching(link);
+        self.take_news();
         Ok(Some(Request::Send(send)))
     }
 
@@ -85,38 +84,35 @@ impl Engine {
         let (link, len) = (self.conns[conn].link, lent.buffer.len());
         if self.eager_max.is_none_or(|max| len > max)
             || lent.buffer.location() != Location::Host
-            || !self.make_eager_room(link, len)
+            || !self.links.make_eager_room(link, len)
         {
             return false;
         }
-        let (conn, link) = (&mut self.conns[conn], &mut self.links[link]);
-        let (Some(draft), Some(remote)) = (&mut link.draft, conn.remote) else {
+        let conn = &mut self.conns[conn];
+        let Some(remote) = conn.remote else {
             return false;
         };
         conn.tx.streak = conn.tx.streak.saturating_add(1);
         let hold_control = conn.tx.streak > HOLD_CONTROL_AFTER && conn.tx.waiting.is_empty();
         conn.control_holds += u64::from(hold_control);
         conn.carried += 1;
-        let frame = Frame::Eager(Eager {
+        let eager = Eager {
             conn: remote,
             msg,
             len: len as u32,
             hold_control: hold_control.into(),
-        });
-        draft.push_eager(&frame, lent.buffer, Waiter::Eager { send: key });
-        if link.host_watches && draft.waiters.len() == 1 {
-            link.linger.begin(len);
-        }
+        };
+        (self.links).push_eager(link, eager, lent.buffer, Receipt::Eager { send: key });
 
-        let send = &mut self.sends[key];
-        (send.transfer.path, send.outstanding) = (Path::Eager, 1);
+        let (send, rail) = (&mut self.sends[key], self.links[link].home_rail());
+        (send.transfer.path, send.transfer.rail) = (Path::Eager, rail);
         let ((conn, msg, op), dev) = (send.transfer.names(), self.config.identity.dev);
         self.events.emit(|| EagerSendStart {
             conn,
             msg,
             op,
             dev,
-            rail: link.home_rail(),
+            rail,
             bytes: len as u64,
         });
         true
@@ -138,7 +134,7 @@ impl Engine {
                     control_holds: conn.control_holds,
                 },
             );
-            self.queue(link, Frame::Want(want), None);
+            self.links.queue(link, Frame::Want(want), None);
         }
     }
 
@@ -157,7 +153,7 @@ impl Engine {
             msg,
             op: waiting.map_or(0, |send| self.sends[send].transfer.label.op),
             dev: self.config.identity.dev,
-            rail: self.links[conn.link].inbox_rail,
+            rail: self.links[conn.link].inbox_rail(),
             bytes: control.capacity.into(),
         });
         match waiting {
@@ -195,149 +191,56 @@ impl Engine {
 
     fn write(&mut self, key: Key, control: &ControlMessage) {
         let send = &mut self.sends[key];
-        let Transfer {
-            conn: conn_key,
-            lent,
-            ..
-        } = send.transfer;
-        let conn = &mut self.conns[conn_key];
-        let (link_key, link) = (conn.link, &mut self.links[conn.link]);
-        let (landing, silent) = (control.landing, control.flags & ControlMessage::SILENT != 0);
-        send.transfer.path = Path::Write;
-        self.writing = true;
+        let (Transfer { conn, lent, .. }, names) = (send.transfer, send.transfer.names());
+        let (owner, conn) = (Owner { conn, request: key }, &mut self.conns[conn]);
+        (send.transfer.path, self.writing) = (Path::Write, true);
         conn.tx.streak = 0;
-
-        let Some((_, region)) = lent.source else {
-            if silent {
-                return self.finish_send(key, Outcome::Ok);
-            }
-            send.outstanding = 1;
-            let rail = link.home_rail();
-            return self.queue_notice(
-                key,
-                Notice {
-                    landing,
-                    segments: 1,
-                    rail,
-                    len: 0,
-                    landed: 1,
-                },
-            );
-        };
-        let has_immediate = !silent && link.peer.as_ref().is_some_and(|peer| peer.immediate);
-        let ranges = stripe::segments(lent.buffer.len(), link.rails.into(), self.config.min_stripe);
-        let (segments, targets) = (ranges.len() as u8, control.targets);
-        (send.outstanding, send.unposted) = (segments, segments);
-        // With fewer rails the first is too large a share of them, and a network that limits each
-        // flow needs them all for the largest messages.
-        let spare_first = self.caps.spare_first_rail
-            && usize::from(link.rails) == MAX_RAILS
-            && segments < link.rails;
-        for range in ranges {
-            let rail = link.take_rail(spare_first);
-            let [address, key_on_rail] = targets[usize::from(rail)];
-            let source = lent
-                .buffer
-                .part(lent.buffer.address() + range.start, range.len());
-            let immediate = Immediate::new(landing, segments, range.len());
-            let write = Write {
-                source: source.expect("segments lie within their message"),
-                region,
-                target: Remote {
-                    address: address.wrapping_add(range.start as u64),
-                    key: key_on_rail,
-                },
-                immediate: has_immediate.then(|| immediate.encode()),
-            };
-            let needs_notice = !silent && (!has_immediate || immediate.len.is_none());
-            let notice = Notice {
-                landing,
-                segments,
-                rail,
-                len: range.len() as u32,
-                landed: (!has_immediate).into(),
-            };
-            link.push_work(
-                rail,
-                conn_key,
-                Job::Write {
-                    send: key,
-                    write,
-                    notice: needs_notice.then_some(notice),
-                },
-            );
-            conn.work += 1;
-        }
-        self.post_work(link_key);
-        let send = &self.sends[key];
-        if send.unposted > 0 && send.transfer.is_open() {
+        conn.work += 1;
+        let source = lent.source.map(|(_, region)| (lent.buffer, region));
+        let (write, is_held_up) =
+            (self.links).write(conn.link, (owner, names), source, control, &mut self.events);
+        send.write = Some(write);
+        if is_held_up {
             self.set_wait(key, Some(WaitFor::BackPressure));
         }
     }
 
-    /// Queues a notice, which the caller has counted as outstanding.
-    pub(super) fn queue_notice(&mut self, send: Key, notice: Notice) {
-        let conn = &mut self.conns[self.sends[send].transfer.conn];
-        conn.carried += 1;
-        let link = conn.link;
-        self.queue(link, Frame::Notice(notice), Some(Waiter::Notice { send }));
-    }
-
-    /// Takes the completion of a segment. `notice` is what the receiver must be told now.
-    pub(super) fn on_written(&mut self, key: Key, rail: u8, notice: Option<Notice>) {
-        if self.open_send(key).is_none() {
-            return;
-        }
-        self.end_segment(key, rail, Outcome::Ok);
-        match notice {
-            Some(notice) => self.queue_notice(key, notice),
-            None => self.advance_send(key),
+    pub(super) fn on_underway(&mut self, key: Key) {
+        if self.is_open_send(key) {
+            self.set_wait(key, None);
         }
     }
 
-    fn end_segment(&mut self, key: Key, rail: u8, outcome: Outcome) {
-        let (dev, send) = (self.dev(), &mut self.sends[key]);
-        let bytes = u64::from(std::mem::take(&mut send.writing[usize::from(rail)]));
-        if bytes > 0 {
-            let (conn, msg, op) = send.transfer.names();
-            self.events.emit(|| WriteSegmentComplete {
-                conn,
-                msg,
-                op,
-                dev,
-                rail,
-                bytes,
-                outcome,
-            });
-        }
+    pub(super) fn on_written(&mut self, owner: Owner, parts: u32) {
+        let conn = &mut self.conns[owner.conn];
+        conn.carried += u64::from(parts);
+        conn.work -= 1;
+        self.on_sent(owner.request);
+        self.settle(owner.conn);
     }
 
+    /// Ends a send whose message has left, unless it has failed meanwhile.
     #[inline]
-    fn open_send(&mut self, key: Key) -> Option<&mut Send> {
-        self.sends
-            .get_mut(key)
-            .filter(|send| send.transfer.is_open())
-    }
-
-    /// Counts one segment or frame of a send as complete.
-    #[inline]
-    pub(super) fn advance_send(&mut self, key: Key) {
-        let Some(send) = self.open_send(key) else {
-            return;
-        };
-        send.outstanding -= 1;
-        if send.outstanding == 0 {
+    pub(super) fn on_sent(&mut self, key: Key) {
+        if self.is_open_send(key) {
             self.finish_send(key, Outcome::Ok);
         }
+    }
+
+    #[inline]
+    fn is_open_send(&self, key: Key) -> bool {
+        (self.sends.get(key)).is_some_and(|send| send.transfer.is_open())
     }
 
     /// Ends an open send, and first whatever its events have begun.
     #[inline]
     pub(super) fn finish_send(&mut self, key: Key, outcome: Outcome) {
         let succeeded = outcome == Outcome::Ok;
-        if !succeeded {
+        if self.sends[key].wait.is_some() {
             self.set_wait(key, None);
-            (0..self.caps.rails).for_each(|rail| self.end_segment(key, rail, outcome));
+        }
+        if let Some(write) = self.sends[key].write.take().filter(|_| !succeeded) {
+            self.links.cancel_write(write, outcome, &mut self.events);
         }
         let (dev, transfer) = (self.dev(), &mut self.sends[key].transfer);
         transfer.status = if succeeded {
@@ -345,17 +248,15 @@ impl Engine {
         } else {
             Status::Failed
         };
-        let owner = &mut self.conns[transfer.conn];
-        owner.unfinished -= 1;
+        self.conns[transfer.conn].unfinished -= 1;
         let ((conn, msg, op), path) = (transfer.names(), transfer.path);
         if path == Path::Eager {
-            let rail = || self.links[owner.link].home_rail();
             self.events.emit(|| EagerSendComplete {
                 conn,
                 msg,
                 op,
                 dev,
-                rail: rail(),
+                rail: transfer.rail,
                 outcome,
             });
         }
@@ -374,7 +275,7 @@ impl Engine {
         });
     }
 
-    pub(super) fn set_wait(&mut self, key: Key, wait: Option<WaitFor>) {
+    fn set_wait(&mut self, key: Key, wait: Option<WaitFor>) {
         let send = &mut self.sends[key];
         let (conn, msg, op) = send.transfer.names();
         if let Some(reason) = std::mem::replace(&mut send.wait, wait) {

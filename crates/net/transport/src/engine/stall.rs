@@ -56,13 +56,11 @@ impl Engine {
         let sends = self.sends.iter().map(|(_, send)| Stalled {
             transfer: send.transfer,
             reason: send.wait.unwrap_or(WaitFor::Wire),
-            rail: (0..)
-                .zip(send.writing)
-                .find(|&(_, len)| len > 0)
-                .map(|(rail, _)| rail),
+            rail: send.write.and_then(|write| self.links.rail_of(write)),
         });
         let recvs = self.recvs.iter().map(|(_, recv)| {
-            let has_begun = recv.size > 0 || recv.half.is_some();
+            let has_begun =
+                recv.size > 0 || recv.landing.is_some_and(|it| self.links.has_begun(it));
             let reason = if has_begun {
                 WaitFor::Wire
             } else {
@@ -185,10 +183,10 @@ impl Engine {
             direction: conn.direction,
             dev: self.dev(),
             rail: link.home_rail(),
-            peer_process: link.identity.process,
-            peer_pid: link.identity.pid,
-            peer_rank: link.identity.rank,
-            peer_host: link.identity.host,
+            peer_process: link.identity().process,
+            peer_pid: link.identity().pid,
+            peer_rank: link.identity().rank,
+            peer_host: link.identity().host,
             ..Stall::default()
         }
     }
@@ -207,7 +205,10 @@ impl Engine {
             return;
         };
         let link = self.conns[conn].link;
-        let (peer, way) = (self.links[link].identity, self.way_of(link, Some(rail)));
+        let (peer, way) = (
+            self.links[link].identity(),
+            self.links.way_of(link, Some(rail)),
+        );
         let way = way.filter(|_| stall.reason == WaitFor::Connect);
         let way = way.map(|way| format!(", {way}")).unwrap_or_default();
         let what = match (stall.reason, stall.direction) {

@@ -6,8 +6,8 @@
 //! frames, which are all the others, always get through, and with them every message.
 
 /// The fewest credits with which those rules leave one for eager messages.
-pub(crate) const MIN_WINDOW: u16 = 4;
-pub(crate) const MAX_WINDOW: u16 = 64;
+pub(super) const MIN_WINDOW: u16 = 4;
+pub(super) const MAX_WINDOW: u16 = 64;
 
 /// How many credits are worth a packet of their own. With fewer than two, such packets would
 /// answer each other for ever.
@@ -16,7 +16,7 @@ fn batch(window: u16) -> u16 {
 }
 
 #[derive(Debug)]
-pub(crate) struct Credits {
+pub(super) struct Credits {
     /// The peer's receives for us: all of them, and those that we may use now.
     their_window: u16,
     available: u16,
@@ -27,7 +27,7 @@ pub(crate) struct Credits {
 }
 
 impl Credits {
-    pub(crate) fn new(window: u16) -> Self {
+    pub(super) fn new(window: u16) -> Self {
         Self {
             their_window: 0,
             available: 0,
@@ -37,39 +37,44 @@ impl Credits {
         }
     }
 
-    pub(crate) fn window(&self) -> u16 {
+    pub(super) fn window(&self) -> u16 {
         self.window
     }
 
     /// Takes the window of the peer's hello.
-    pub(crate) fn open(&mut self, their_window: u16) {
+    pub(super) fn open(&mut self, their_window: u16) {
         (self.their_window, self.available) = (their_window, their_window);
     }
 
-    pub(crate) fn allow_eager(&self) -> bool {
+    pub(super) fn allow_eager(&self) -> bool {
         self.available > batch(self.their_window) + 1
     }
 
-    pub(crate) fn allow_protocol(&self) -> bool {
+    pub(super) fn allow_protocol(&self) -> bool {
         self.available > 1 || (self.available == 1 && self.owed > 0)
     }
 
-    pub(crate) fn owed(&self) -> u16 {
+    pub(super) fn owed(&self) -> u16 {
         self.owed
     }
 
-    pub(crate) fn are_due(&self) -> bool {
+    /// How many received packets have not been released.
+    pub(super) fn held(&self) -> u16 {
+        self.used - self.owed
+    }
+
+    pub(super) fn are_due(&self) -> bool {
         self.owed >= batch(self.window)
     }
 
     /// Accounts for a posted packet that returned all that was owed.
-    pub(crate) fn sent(&mut self) {
+    pub(super) fn sent(&mut self) {
         self.available -= 1;
         self.used -= std::mem::take(&mut self.owed);
     }
 
     /// Accounts for a packet that arrived, unless the peer had no right to send it.
-    pub(crate) fn received(&mut self, returned: u16) -> Result<(), &'static str> {
+    pub(super) fn received(&mut self, returned: u16) -> Result<(), &'static str> {
         if self.used == self.window {
             return Err("it sent a packet without a credit");
         }
@@ -82,7 +87,7 @@ impl Credits {
     }
 
     /// Accounts for a received packet that is no longer needed.
-    pub(crate) fn release(&mut self) {
+    pub(super) fn release(&mut self) {
         self.owed += 1;
     }
 }

@@ -18,7 +18,8 @@ const SKIP_REWARD: u16 = 1;
 const MAX_BUDGET: u16 = 4 * MISS_COST;
 
 #[derive(Debug)]
-pub(crate) struct Linger {
+pub(super) struct Linger {
+    is_allowed: bool,
     /// For full messages, and for empty ones.
     budget: [u16; 2],
     is_empty: bool,
@@ -26,16 +27,26 @@ pub(crate) struct Linger {
 }
 
 impl Linger {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
+            is_allowed: false,
             budget: [MAX_BUDGET; 2],
             is_empty: false,
             polls_left: 0,
         }
     }
 
+    #[inline]
+    pub(super) fn allow(&mut self, is_allowed: bool) {
+        self.is_allowed = is_allowed;
+    }
+
     /// Takes note that a message of `len` bytes has begun a packet.
-    pub(crate) fn begin(&mut self, len: usize) {
+    #[inline]
+    pub(super) fn begin(&mut self, len: usize) {
+        if !self.is_allowed {
+            return;
+        }
         self.is_empty = len == 0;
         let budget = &mut self.budget[usize::from(self.is_empty)];
         if *budget < MISS_COST {
@@ -51,7 +62,7 @@ impl Linger {
 
     /// Counts one chance to post the packet, and says whether to pass it up.
     #[inline]
-    pub(crate) fn holds(&mut self, is_alone: impl FnOnce() -> bool) -> bool {
+    pub(super) fn holds(&mut self, is_alone: impl FnOnce() -> bool) -> bool {
         if self.polls_left == 0 {
             return false;
         }
@@ -64,7 +75,7 @@ impl Linger {
     }
 
     /// Ends a wait, if there is one, as one in vain.
-    pub(crate) fn give_up(&mut self) {
+    pub(super) fn give_up(&mut self) {
         self.end_wait(|budget| budget.saturating_sub(MISS_COST));
     }
 

@@ -1,302 +1,262 @@
-//! What an engine keeps about one peer engine.
+//! The link layer: it gets frames and writes to each peer engine, once, on whichever rails work.
+//!
+//! [`Links`] owns the fabric, the lifelines and all that concerns rails: their health, the choice
+//! among them, credits, batching and resending. It knows nothing of connections and requests but
+//! their keys, which it gives back in [`News`]. It never calls the layer above.
+//!
+//! The decisions are made by types with no I/O, which take the time as an argument: `credits`,
+//! `ledger`, `linger`, `lines`, `shares`, `standing` and `watch`. The other modules apply them.
 
+mod confirm;
 mod credits;
+mod failover;
+mod health;
+mod inbox;
+mod landings;
+mod ledger;
+mod lifelines;
+mod lines;
 mod linger;
+mod loopback;
+mod outbox;
+mod pool;
+mod ports;
+mod reach;
+mod report;
+mod set_up;
+mod shares;
+mod standing;
+mod state;
+mod stripe;
 mod watch;
+mod writes;
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::fmt;
+use std::ops::Index;
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
-use fabtrace_fabric::{Buffer, Line, MAX_RAILS, Packet, PortId, Remote, Route, Write};
+use fabtrace_dispatch::Emitter;
+use fabtrace_fabric::{Caps, Completion, Error as FabricError, Fabric, Lifelines, Line, Packet};
+use rustc_hash::FxHashMap;
 
-pub(crate) use credits::{Credits, MAX_WINDOW, MIN_WINDOW};
-pub(crate) use linger::Linger;
-pub(crate) use watch::{Silence, Watch};
-
+use self::confirm::Confirming;
+use self::inbox::Op;
+use self::landings::Landing;
+use self::lifelines::LineState;
+use self::pool::Pool;
+use self::ports::Port;
+use self::writes::Outbound;
 use crate::error::Cause;
-use crate::pool::Pool;
-use crate::wire::{Frame, Notice};
-use crate::{Identity, Key};
+use crate::slab::Slab;
+use crate::wire::Eager;
+use crate::{Config, Key};
 
-/// Endpoints, and the receives that are posted on them. Links share one unless ports are cheap.
-#[derive(Debug)]
-pub(crate) struct Port {
-    pub(crate) id: PortId,
-    /// Per rail: the sum of its links' windows, and the packets that are posted or held.
-    pub(crate) quota: [usize; MAX_RAILS],
-    pub(crate) stock: [usize; MAX_RAILS],
-    /// Routes to the port itself, made when GPU memory first needs them.
-    pub(crate) loopback: ArrayVec<Route, MAX_RAILS>,
-}
+pub(crate) use self::state::Link;
 
-/// What the peer's hello said.
-#[derive(Debug)]
-pub(crate) struct Peer {
-    /// The link, as the peer names it.
-    pub(crate) link: u64,
-    /// The route of our packets.
-    pub(crate) home: Route,
-    /// The largest packet that both sides have room for.
-    pub(crate) packet_size: usize,
-    /// Whether both fabrics have immediates.
-    pub(crate) immediate: bool,
-    /// Whether it ever sends eagerly.
-    pub(crate) eager: bool,
-}
+/// The smallest packet, which still batches a dozen control messages.
+const MIN_PACKET: usize = 1024;
 
-/// What the handle said, with which we dialled the peer.
+/// The request for which something is done, and its connection.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Dialled {
-    pub(crate) address: SocketAddr,
-    pub(crate) stack: u16,
+pub(crate) struct Owner {
+    pub(crate) conn: Key,
+    pub(crate) request: Key,
 }
 
-/// Who waits for a packet to leave.
+/// The `conn`, `msg` and `op` of a message's events.
+pub(crate) type Names = (u64, u64, u64);
+
+/// What the caller is told once its frame has left.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Waiter {
+pub(crate) enum Receipt {
     Eager { send: Key },
-    Notice { send: Key },
     ControlMessage { recv: Key },
     Answer { conn: Key },
 }
 
-/// A packet that is being filled, or that the fabric has refused so far.
+/// What has happened. The caller takes all of it with [`Links::next_news`] after each call that
+/// may post or poll.
+///
+/// A *part* is an immediate or a notice. When both ends of a connection have counted as many, no
+/// write is under way between them.
 #[derive(Debug)]
-pub(crate) struct Draft {
-    pub(crate) packet: Packet,
-    pub(crate) len: usize,
-    pub(crate) waiters: Vec<Waiter>,
-}
-
-impl Draft {
-    /// Appends a protocol frame, if the packet then has at most `limit` bytes.
-    #[inline]
-    pub(crate) fn push(&mut self, outgoing: &Outgoing, limit: usize) -> bool {
-        let Some(len) = outgoing.frame.write(&mut self.packet[self.len..limit]) else {
-            return false;
-        };
-        self.len += len;
-        self.waiters.extend(outgoing.waiter);
-        true
-    }
-
-    /// Appends an eager frame and its payload, for which the caller has made room.
-    #[inline]
-    pub(crate) fn push_eager(&mut self, frame: &Frame, payload: Buffer, waiter: Waiter) {
-        let room = &mut self.packet[self.len..];
-        let header = frame.write(room).expect("there is room");
-        payload.read(&mut room[header..][..payload.len()]);
-        self.len += header + payload.len();
-        self.waiters.push(waiter);
-    }
-}
-
-/// A protocol frame that waits for a packet.
-#[derive(Debug)]
-pub(crate) struct Outgoing {
-    pub(crate) frame: Frame,
-    pub(crate) waiter: Option<Waiter>,
-}
-
-/// An RDMA operation on a connection's memory that waits for room in the fabric.
-#[derive(Debug)]
-pub(crate) struct Work {
-    pub(crate) conn: Key,
-    pub(crate) job: Job,
-}
-
-#[derive(Debug)]
-pub(crate) enum Job {
-    /// One segment of a send.
-    Write {
-        send: Key,
-        write: Write,
-        notice: Option<Notice>,
-    },
-    /// An eager message on its way into GPU memory.
-    Place {
-        recv: Key,
+pub(crate) enum News {
+    /// A packet of `len` bytes, with a good header. It is owed a [`Links::release`].
+    Packet {
+        link: Key,
         packet: Packet,
         len: usize,
-        target: Remote,
     },
-    /// One rail's share of a flush.
-    Flush { flush: Key, source: Remote },
+    Left(Receipt),
+    /// The fabric has accepted a write that it had held up.
+    Underway(Owner),
+    /// The fabric is done with a write's memory. Unless the write was cancelled, it is delivered.
+    Written {
+        owner: Owner,
+        parts: u32,
+    },
+    /// A part has arrived. With the last comes the message's size.
+    Landed {
+        owner: Owner,
+        size: Option<usize>,
+    },
+    /// Parts that had arrived will be sent again.
+    Forgotten {
+        conn: Key,
+        parts: u32,
+    },
+    /// A move into GPU memory has ended.
+    Placed(Owner, Result<(), Box<Cause>>),
+    /// One rail's share of a flush has ended.
+    Flushed(Owner, Result<(), Box<Cause>>),
+    /// Nothing more will arrive on a link.
+    Died(Key),
+    /// This process could make no link for a peer that dialled.
+    TurnedAway(Box<FabricError>),
 }
 
-/// Whether a link works.
-#[derive(Debug)]
-pub(crate) enum Health {
-    Up,
-    /// It is lost, but what the peer sent before may still be arriving.
-    Draining {
-        cause: Cause,
-        idle_since: Duration,
-    },
-    Dead {
-        cause: Cause,
-    },
+/// One device's links, by key.
+pub(crate) struct Links {
+    // First, so that it is dropped before the packets that it may be using.
+    fabric: Box<dyn Fabric>,
+    lifelines: Box<dyn Lifelines>,
+    config: Config,
+    caps: Caps,
+    /// The time of the last tick.
+    now: Duration,
+    /// Time less the long gaps between ticks, in which this process may not have been running.
+    running_time: Duration,
+
+    links: Slab<Link>,
+    /// The links that are up, by their peer's id.
+    peers: FxHashMap<u64, Key>,
+    lines: FxHashMap<Line, LineState>,
+    ports: Slab<Port>,
+    /// Whether the port that all links share has been closed.
+    retired: bool,
+
+    writes: Slab<Outbound>,
+    landings: Slab<Landing>,
+    confirming: Confirming,
+    ops: Slab<Op>,
+    pool: Pool,
+    /// Links with something to post.
+    listed: Vec<Key>,
+    completions: Vec<Completion>,
+    news: VecDeque<News>,
+    /// Whether an event that belongs to no link has been logged.
+    warned_stray: bool,
 }
 
-#[derive(Debug)]
-pub(crate) struct Link {
-    /// The peer engine's id.
-    pub(crate) engine: u64,
-    pub(crate) identity: Identity,
-    pub(crate) dialled: Option<Dialled>,
-    pub(crate) peer: Option<Peer>,
-    pub(crate) port: Key,
-    pub(crate) routes: ArrayVec<Route, MAX_RAILS>,
-    /// How many rails both sides have.
-    pub(crate) rails: u8,
-    /// The rail of the peer's packets.
-    pub(crate) inbox_rail: u8,
-    /// The rail of the next message's first segment.
-    next_rail: u8,
-
-    /// Its lifelines: two if both sides dialled at once.
-    pub(crate) lines: ArrayVec<Line, 2>,
-    /// How many of `lines` have had our hello.
-    pub(crate) hellos_sent: usize,
-    /// Packets that overtook the peer's hello, with their lengths.
-    pub(crate) early: Vec<(Packet, usize)>,
-
-    pub(crate) credits: Credits,
-    pub(crate) draft: Option<Draft>,
-    pub(crate) linger: Linger,
-    /// Whether the host watches its latest receive buffer itself, and so waits for no empty message.
-    pub(crate) host_watches: bool,
-    pub(crate) backlog: VecDeque<Outgoing>,
-    pub(crate) work: [VecDeque<Work>; MAX_RAILS],
-    /// Packets that are posted and have not completed.
-    pub(crate) packets_out: u32,
-    /// Whether it is in the engine's list of links with something to post.
-    pub(crate) listed: bool,
-    pub(crate) conns: u32,
-
-    pub(crate) health: Health,
-    pub(crate) watch: Watch,
-    /// Whether the peer can no longer write into our memory.
-    pub(crate) peer_cannot_write: bool,
-    /// Whether its death has been logged as a warning.
-    pub(crate) death_logged: bool,
-}
-
-impl Link {
+impl Links {
     pub(crate) fn new(
-        engine: u64,
-        identity: Identity,
-        port: Key,
-        rails: u8,
-        inbox_rail: u8,
-        window: u16,
+        config: Config,
+        fabric: Box<dyn Fabric>,
+        lifelines: Box<dyn Lifelines>,
     ) -> Self {
+        let caps = fabric.caps();
+        let packet_size = (config.eager_max.unwrap_or(0) + Eager::OVERHEAD)
+            .max(MIN_PACKET)
+            .min(caps.max_packet);
         Self {
-            engine,
-            identity,
-            dialled: None,
-            peer: None,
-            port,
-            routes: ArrayVec::new(),
-            rails,
-            inbox_rail,
-            next_rail: 0,
-            lines: ArrayVec::new(),
-            hellos_sent: 0,
-            early: Vec::new(),
-            credits: Credits::new(window),
-            draft: None,
-            linger: Linger::new(),
-            host_watches: false,
-            backlog: VecDeque::new(),
-            work: Default::default(),
-            packets_out: 0,
-            listed: false,
-            conns: 0,
-            health: Health::Up,
-            watch: Watch::default(),
-            peer_cannot_write: false,
-            death_logged: false,
+            fabric,
+            lifelines,
+            caps,
+            now: Duration::ZERO,
+            running_time: Duration::ZERO,
+            links: Slab::new(config.seed.rotate_left(7)),
+            peers: FxHashMap::default(),
+            lines: FxHashMap::default(),
+            ports: Slab::new(0),
+            retired: false,
+            writes: Slab::new(0),
+            landings: Slab::new(0),
+            confirming: Confirming::default(),
+            ops: Slab::new(0),
+            pool: Pool::new(packet_size),
+            listed: Vec::new(),
+            completions: Vec::new(),
+            news: VecDeque::new(),
+            warned_stray: false,
+            config,
         }
     }
 
-    pub(crate) fn is_up(&self) -> bool {
-        matches!(self.health, Health::Up)
-    }
-
-    pub(crate) fn is_dead(&self) -> bool {
-        matches!(self.health, Health::Dead { .. })
-    }
-
-    /// The rail of our packets.
-    pub(crate) fn home_rail(&self) -> u8 {
-        self.peer.as_ref().map_or(0, |peer| peer.home.rail)
-    }
-
-    /// Whether its next packet is to wait a little longer for company.
     #[inline]
-    pub(crate) fn lingers(&mut self) -> bool {
-        let is_lone = |draft: &Draft| draft.waiters.len() == 1;
-        let is_alone = || self.backlog.is_empty() && self.draft.as_ref().is_some_and(is_lone);
-        self.linger.holds(|| is_alone() && !self.credits.are_due())
+    pub(crate) fn has_news(&self) -> bool {
+        !self.news.is_empty()
     }
 
-    /// Whether the fabric has none of its operations.
-    pub(crate) fn has_no_operations(&self) -> bool {
-        self.packets_out == 0 && !self.has_work()
-    }
-
-    /// Whether any RDMA operation is queued or posted.
     #[inline]
-    pub(crate) fn has_work(&self) -> bool {
-        self.watch.rails.iter().any(|rail| rail.pending > 0)
+    pub(crate) fn next_news(&mut self) -> Option<News> {
+        self.news.pop_front()
     }
 
-    /// The rail for the next segment. Rotating spreads messages that are too small to stripe.
-    pub(crate) fn take_rail(&mut self, spare_first: bool) -> u8 {
-        let rail = self.next_rail.max(spare_first.into());
-        self.next_rail = if rail + 1 == self.rails { 0 } else { rail + 1 };
-        rail
+    /// The fabric, for registering memory.
+    pub(crate) fn fabric(&mut self) -> &mut dyn Fabric {
+        &mut *self.fabric
     }
 
-    pub(crate) fn push_work(&mut self, rail: u8, conn: Key, job: Job) {
-        self.work[usize::from(rail)].push_back(Work { conn, job });
-        self.watch.rails[usize::from(rail)].pending += 1;
+    /// The largest payload that goes eagerly.
+    pub(crate) fn eager_max(&self) -> Option<usize> {
+        let room = self.pool.packet_size() - Eager::OVERHEAD;
+        self.config.eager_max.map(|max| max.min(room))
     }
 
-    /// Drops a connection's work that is not posted yet, and returns how much that was.
-    pub(crate) fn cancel_work(&mut self, conn: Key, pool: &mut Pool) -> u32 {
-        let mut cancelled = 0;
-        for (queue, rail) in self.work.iter_mut().zip(&mut self.watch.rails) {
-            for work in std::mem::take(queue) {
-                if work.conn != conn {
-                    queue.push_back(work);
-                    continue;
-                }
-                if let Job::Place { packet, .. } = work.job {
-                    pool.put(packet);
-                }
-                rail.pending -= 1;
-                cancelled += 1;
-            }
-        }
-        cancelled
+    /// Whether no link can be made any more, because the port that they shared was closed.
+    pub(crate) fn is_retired(&self) -> bool {
+        self.retired
     }
 
-    /// Counts a packet or an immediate from the peer.
-    #[inline]
-    pub(crate) fn note_arrival(&mut self, rail: u8, now: Duration) {
-        self.watch.rails[usize::from(rail)].arrived += 1;
-        if let Health::Draining { idle_since, .. } = &mut self.health {
-            *idle_since = now;
+    /// Whether no living peer is owed anything that dropping the fabric would lose.
+    pub(crate) fn are_flushed(&self) -> bool {
+        let mut links = self.links.iter();
+        links.all(|(_, link)| !link.is_up() || link.is_flushed())
+    }
+
+    /// Counts a new connection. A link is kept, dead or alive, for as long as it has any.
+    pub(crate) fn attach(&mut self, key: Key) {
+        self.links[key].conns += 1;
+    }
+
+    pub(crate) fn detach(&mut self, key: Key, events: &mut Emitter) {
+        self.links[key].conns -= 1;
+        self.report(key, events);
+    }
+
+    /// Whether a link is dead, and this was asked before. One log line stands for its connections.
+    pub(crate) fn is_old_news(&mut self, key: Key) -> bool {
+        let link = &mut self.links[key];
+        link.is_dead() && std::mem::replace(&mut link.death_logged, true)
+    }
+
+    /// Logs the first oddity that fails no connection. Later ones would only flood the log.
+    #[cold]
+    fn warn_stray(&mut self, what: fmt::Arguments<'_>) {
+        if !std::mem::replace(&mut self.warned_stray, true) {
+            tracing::warn!("device {}: {what}", self.config.identity.dev);
         }
     }
+}
 
-    /// Lets the watch know whether packets are stuck on this side.
-    pub(crate) fn note_unsent_packets(&mut self) {
-        let rail = usize::from(self.home_rail());
-        self.watch.rails[rail].unsent = self.draft.is_some() || self.packets_out > 0;
+impl Index<Key> for Links {
+    type Output = Link;
+
+    #[inline(always)]
+    #[track_caller]
+    fn index(&self, key: Key) -> &Link {
+        &self.links[key]
+    }
+}
+
+impl fmt::Debug for Links {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Links")
+            .field("links", &self.links)
+            .field("ports", &self.ports)
+            .field("writes", &self.writes)
+            .field("landings", &self.landings)
+            .finish_non_exhaustive()
     }
 }

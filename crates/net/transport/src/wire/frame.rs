@@ -3,7 +3,7 @@
 use fabtrace_fabric::MAX_RAILS;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Malformed, VERSION, check_version};
+use super::{Malformed, check_version};
 
 const CUT_SHORT: Malformed = Malformed::Damaged("a packet ends in mid-field");
 
@@ -17,6 +17,10 @@ pub struct Header {
     pub credits: u16,
     /// The link, as the addressee names it.
     pub link: u64,
+    /// The packet's number, on a link that fails over.
+    pub number: u32,
+    /// On such a link, the number of the first packet that has not arrived from the addressee.
+    pub awaited: u32,
 }
 
 /// Asks a listener for a connection.
@@ -53,8 +57,8 @@ pub struct ControlMessage {
     pub msg: u64,
     /// The size of the buffer.
     pub capacity: u32,
-    /// The receiver's short name for the buffer.
-    pub landing: u16,
+    /// The receiver's name for the buffer. Its low 16 bits tell it from the others that are open.
+    pub landing: u64,
     /// [`ControlMessage::GPU`] and [`ControlMessage::SILENT`].
     pub flags: u8,
     /// The buffer's address and key on each rail.
@@ -92,15 +96,39 @@ pub struct Want {
 #[repr(C, packed)]
 pub struct Notice {
     /// The buffer, from its control message.
-    pub landing: u16,
+    pub landing: u64,
     /// How many segments the message has.
     pub segments: u8,
     /// The segment's rail.
     pub rail: u8,
+    /// That rail's epoch.
+    pub epoch: u32,
     /// The segment's length.
     pub len: u32,
     /// Not 0 if the segment has landed and had no immediate; 0 if this only states a length.
     pub landed: u8,
+}
+
+/// Confirms a written message, on a link that fails over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Received {
+    /// The buffer, from its control message.
+    pub landing: u64,
+    /// How long before the message was whole each rail had done its part, in nanoseconds.
+    pub lead_ns: [u32; MAX_RAILS],
+}
+
+/// Says that a buffer has nothing from a rail's epoch, which is over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Resend {
+    /// The buffer, from its control message.
+    pub landing: u64,
+    /// The rail.
+    pub rail: u8,
+    /// The epoch.
+    pub epoch: u32,
 }
 
 /// The last frame of one end of a connection, though not always the last to arrive.
@@ -123,17 +151,10 @@ impl Header {
     /// The size of a header.
     pub const SIZE: usize = size_of::<Self>();
 
-    /// Writes a header to the start of `packet`.
+    /// Writes it to the start of `packet`.
     #[inline]
-    pub fn write(packet: &mut [u8], link: u64, credits: u16) {
-        packet[..Self::SIZE].copy_from_slice(
-            Self {
-                version: VERSION,
-                credits,
-                link,
-            }
-            .as_bytes(),
-        );
+    pub fn write(&self, packet: &mut [u8]) {
+        packet[..Self::SIZE].copy_from_slice(self.as_bytes());
     }
 
     /// Splits a packet into its header and its frames.
@@ -206,4 +227,6 @@ frames! {
     5 Want,
     6 Notice,
     7 Close,
+    8 Received,
+    9 Resend,
 }

@@ -5,13 +5,13 @@ use fabtrace_sink::Text;
 use fabtrace_sink::event::Fault;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{MAGIC, Malformed, VERSION, check_preamble, padded};
+use super::status::RawStatus;
+use super::{MAGIC, Malformed, Status, VERSION, check_preamble, padded};
 use crate::Identity;
 
 const HELLO: u16 = 1;
-const PROBE: u16 = 2;
-const REPORT: u16 = 3;
-const FAULT: u16 = 4;
+const STATUS: u16 = 2;
+const FAULT: u16 = 3;
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
@@ -27,6 +27,8 @@ struct RawHello {
     from: u64,
     to: u64,
     link: u64,
+    /// `u64::MAX` for none.
+    joins: u64,
     process: u64,
     pid: u32,
     rank: i32,
@@ -36,6 +38,8 @@ struct RawHello {
     inbox_rail: u8,
     immediate: u8,
     eager: u8,
+    failover: u8,
+    scratch: [[u64; 2]; MAX_RAILS],
     rails: u8,
     address_lens: [u8; MAX_RAILS],
     addresses: [[u8; MAX_ADDRESS]; MAX_RAILS],
@@ -60,6 +64,8 @@ pub struct Hello {
     pub to: u64,
     /// The link, as the sender names it.
     pub link: u64,
+    /// The link as the addressee names it, if this only gives it another lifeline.
+    pub joins: Option<u64>,
     /// Who runs the sender.
     pub identity: Identity,
     /// The size of its receive buffers.
@@ -72,7 +78,9 @@ pub struct Hello {
     pub immediate: bool,
     /// Whether it ever sends eagerly.
     pub eager: bool,
-    /// Its endpoint on each rail of the link.
+    /// If it fails over, the address and key on each rail to which a trial is written.
+    pub scratch: Option<[[u64; 2]; MAX_RAILS]>,
+    /// Its endpoint on each rail of the link; empty where it has none for now.
     pub addresses: Vec<Address>,
 }
 
@@ -80,11 +88,9 @@ pub struct Hello {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum LineMessage {
     /// Sets up the link.
-    Hello(Hello),
-    /// Asks for a [`LineMessage::Report`].
-    Probe,
-    /// How many packets and immediates have arrived on each rail.
-    Report([u64; MAX_RAILS]),
+    Hello(Box<Hello>),
+    /// How the sender's half of the link stands.
+    Status(Box<Status>),
     /// The sender has given the link up, though it lives.
     Fault {
         /// The kind of cause.
@@ -112,9 +118,8 @@ impl LineMessage {
             .concat()
         };
         match self {
-            Self::Hello(hello) => join(HELLO, RawHello::from(hello).as_bytes()),
-            Self::Probe => join(PROBE, &[]),
-            Self::Report(arrived) => join(REPORT, arrived.as_bytes()),
+            Self::Hello(hello) => join(HELLO, RawHello::from(&**hello).as_bytes()),
+            Self::Status(status) => join(STATUS, RawStatus::from(&**status).as_bytes()),
             Self::Fault {
                 fault,
                 rail,
@@ -142,13 +147,13 @@ impl LineMessage {
         check_preamble(preamble.magic, preamble.version)?;
         let parsed = match preamble.kind {
             HELLO => match RawHello::read_from_prefix(fields) {
-                Ok((raw, rest)) => Some((Self::Hello(raw.try_into()?), rest)),
+                Ok((raw, rest)) => Some((Self::Hello(Box::new(raw.try_into()?)), rest)),
                 Err(_) => None,
             },
-            PROBE => Some((Self::Probe, fields)),
-            REPORT => FromBytes::read_from_prefix(fields)
-                .ok()
-                .map(|(raw, rest)| (Self::Report(raw), rest)),
+            STATUS => match RawStatus::read_from_prefix(fields) {
+                Ok((raw, rest)) => Some((Self::Status(Box::new(raw.try_into()?)), rest)),
+                Err(_) => None,
+            },
             FAULT => RawFault::read_from_prefix(fields)
                 .ok()
                 .map(|(raw, rest)| (raw.into(), rest)),
@@ -185,6 +190,7 @@ impl From<&Hello> for RawHello {
             from: hello.from,
             to: hello.to,
             link: hello.link,
+            joins: hello.joins.unwrap_or(u64::MAX),
             process,
             pid,
             rank,
@@ -194,6 +200,8 @@ impl From<&Hello> for RawHello {
             inbox_rail: hello.inbox_rail,
             immediate: hello.immediate.into(),
             eager: hello.eager.into(),
+            failover: hello.scratch.is_some().into(),
+            scratch: hello.scratch.unwrap_or_default(),
             rails: hello.addresses.len() as u8,
             address_lens: std::array::from_fn(|rail| address(rail).len() as u8),
             addresses: std::array::from_fn(|rail| padded(address(rail))),
@@ -228,6 +236,7 @@ impl TryFrom<RawHello> for Hello {
             from: raw.from,
             to: raw.to,
             link: raw.link,
+            joins: Some(raw.joins).filter(|&link| link != u64::MAX),
             identity: Identity {
                 process,
                 pid,
@@ -240,6 +249,7 @@ impl TryFrom<RawHello> for Hello {
             inbox_rail: raw.inbox_rail,
             immediate: raw.immediate != 0,
             eager: raw.eager != 0,
+            scratch: (raw.failover != 0).then_some(raw.scratch),
             addresses: addresses.ok_or(Malformed::Damaged("an address is out of range"))?,
         })
     }

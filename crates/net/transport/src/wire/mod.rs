@@ -6,14 +6,18 @@ mod frame;
 mod handle;
 mod immediate;
 mod line;
+mod status;
 
-pub use frame::{Close, ControlMessage, Eager, Frame, Header, Notice, Open, Opened, Want};
+pub use frame::{
+    Close, ControlMessage, Eager, Frame, Header, Notice, Open, Opened, Received, Resend, Want,
+};
 pub use handle::{HANDLE_SIZE, Handle};
 pub use immediate::Immediate;
 pub use line::{Hello, LineMessage};
+pub use status::{Inbox, Phase, RailStatus, Seen, Status};
 
 /// The version of every format in this module. Peers must have the same.
-pub const VERSION: u16 = 3;
+pub const VERSION: u16 = 4;
 
 const MAGIC: [u8; 4] = *b"FTrc";
 

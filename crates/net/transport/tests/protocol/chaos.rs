@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
+use fabtrace_sim::Cut;
 use fabtrace_sink::Event;
 use fabtrace_transport::wire::Handle;
 use fabtrace_transport::{Error, Key};
@@ -170,11 +171,12 @@ fn give_back(rig: &mut Rig, end: End, lent: Lent) {
 fn misbehave(rig: &mut Rig, is_harsh: bool, dead: &mut Option<usize>) {
     let node = rig.rng.usize(..NODES);
     let host = rig.nodes[node].host;
-    match rig.rng.u8(if is_harsh { 0..8 } else { 3..8 }) {
+    match rig.rng.u8(if is_harsh { 0..9 } else { 3..8 }) {
         _ if *dead == Some(node) => {}
         0 if dead.is_none() => rig.kill(*dead.insert(node)),
         1 => rig.world.fail_next(host),
-        2 => rig.world.cut_rail(host, rig.rng.u8(..RAILS), true),
+        2 => rig.world.cut_rail(host, rig.rng.u8(..RAILS), Cut::Both),
+        8 if rig.fails_over() => rig.world.reset_rail(host, rig.rng.u8(..RAILS)),
         3 => rig.idle(2 * TIMEOUT),
         4 => rig.nodes[node].running = false,
         _ => mend(rig, node),
@@ -183,7 +185,7 @@ fn misbehave(rig: &mut Rig, is_harsh: bool, dead: &mut Option<usize>) {
 
 fn mend(rig: &mut Rig, node: usize) {
     rig.nodes[node].running = true;
-    (0..RAILS).for_each(|rail| rig.world.cut_rail(rig.nodes[node].host, rail, false));
+    (0..RAILS).for_each(|rail| rig.world.cut_rail(rig.nodes[node].host, rail, Cut::None));
 }
 
 /// Unless it `is_harsh`, processes only stop and go on, and no connection is closed early.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
+use fabtrace_sim::Cut;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Fault, WaitFor};
 use fabtrace_transport::{Error, Post};
@@ -204,20 +205,21 @@ fn a_stopped_peer_is_one_stall_and_no_failure() {
 }
 
 #[test]
-fn a_dead_rail_is_named_at_both_ends_and_a_blip_is_survived() {
+fn without_failover_a_dead_rail_is_named_at_both_ends_and_a_blip_is_survived() {
     each_world(4, |rig| {
+        rig.failover = false;
         let ends = rig.pair(3);
         let (host, rail) = (rig.nodes[rig.rng.usize(..2)].host, rig.rng.u8(..3));
         let mut stream = Stream::new(rig, ends, 30);
         begin(rig, &mut stream);
-        rig.world.cut_rail(host, rail, true);
+        rig.world.cut_rail(host, rail, Cut::Both);
         rig.idle(TIMEOUT / 2);
-        rig.world.cut_rail(host, rail, false);
+        rig.world.cut_rail(host, rail, Cut::None);
         run(rig, &mut stream).unwrap();
 
         // A large message first, so that the receiver holds no control message back.
         rig.exchange(ends, 9000);
-        rig.world.cut_rail(host, rail, true);
+        rig.world.cut_rail(host, rail, Cut::Both);
         let cut = rig.now;
         let ((recv, _target), (_, _source)) = (rig.recv(ends.1, 9000), rig.send(ends.0, 9000));
         (0..2).for_each(|_| rig.idle(TIMEOUT));
@@ -250,8 +252,9 @@ fn a_vanished_host_is_unreachable() {
 }
 
 #[test]
-fn a_failed_completion_is_sticky_and_spares_other_peers() {
+fn without_failover_a_failed_completion_is_sticky_and_spares_other_peers() {
     each_world(6, |rig| {
+        rig.failover = false;
         let ends = rig.pair(2);
         let (culprit, third) = (rig.rng.usize(..2), rig.node(2, Some(EAGER)));
         let other = rig.connect(culprit, third);

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use fabtrace_fabric::{Address, Location};
 use fabtrace_sim::Profile;
+use fabtrace_sink::Event;
 use fabtrace_sink::event::Fault;
 use fabtrace_transport::Identity;
 use fabtrace_transport::wire::{
-    Frame, HANDLE_SIZE, Handle, Hello, LineMessage, Malformed, VERSION,
+    Frame, HANDLE_SIZE, Handle, Header, Hello, Inbox, LineMessage, Malformed, Phase, RailStatus,
+    Seen, Status, VERSION,
 };
 
 use crate::rig::{EAGER, Rig, each_world};
@@ -18,7 +20,9 @@ fn mutate(rng: &mut fastrand::Rng, bytes: &mut Vec<u8>) {
         0 => bytes.truncate(at),
         1 => bytes[at] = [0, 1, 0xff][rng.usize(..3)],
         2 => bytes[at] = bytes[at].wrapping_add([1, 0xff][rng.usize(..2)]),
-        3 if (13..400).contains(&bytes.len()) => bytes.extend_from_within(12..),
+        3 if (Header::SIZE + 1..400).contains(&bytes.len()) => {
+            bytes.extend_from_within(Header::SIZE..)
+        }
         _ => bytes[at] ^= 1 << rng.u8(..8),
     }
 }
@@ -65,7 +69,12 @@ fn damaged_packets_never_panic_an_engine() {
         drop((source, target));
         rig.idle(Duration::from_secs(1));
         assert_eq!(rig.world.regions(), 0);
-        (0..2).for_each(|node| crate::story::check(rig.events(node)));
+        for node in 0..2 {
+            // A connection whose `Close` was damaged lives on, and with it the loss of a rail.
+            let mut events = rig.events(node).to_vec();
+            events.retain(|event| !matches!(event, Event::RailLost(_) | Event::RailRestored(_)));
+            crate::story::check(&events);
+        }
     });
 }
 
@@ -93,10 +102,28 @@ fn handle() -> Handle {
     Handle {
         stack: 0x1234,
         address: "127.0.0.1:4000".parse().unwrap(),
+        spare_ips: [Some([127, 0, 0, 2].into()), None, None],
         engine: 7,
         listener: 8,
         rails: 2,
         identity,
+    }
+}
+
+#[test]
+fn a_handle_holds_four_addresses_and_cuts_the_host_name_only_for_ipv6() {
+    let host = "h".repeat(64);
+    for (ip, count, kept) in [("10.0.0.", 4, 64), ("fd00::", 1, 64), ("fd00::", 4, 16)] {
+        let ip = |last: usize| format!("{ip}{last}").parse::<std::net::IpAddr>().unwrap();
+        let mut handle = Handle {
+            address: (ip(1), 4000).into(),
+            spare_ips: [2, 3, 4].map(|last| (last <= count).then(|| ip(last))),
+            ..handle()
+        };
+        handle.identity.host = host.as_str().into();
+        let parsed = Handle::parse(&handle.encode());
+        handle.identity.host = host[..kept].into();
+        assert_eq!(parsed, Ok(handle));
     }
 }
 
@@ -127,6 +154,8 @@ fn line_messages_round_trip_and_survive_damage() {
         from: 1,
         to: 2,
         link: 3,
+        joins: Some(4),
+        scratch: Some([[5, 6]; _]),
         identity: handle().identity,
         packet_size: 4096,
         window: 16,
@@ -140,11 +169,30 @@ fn line_messages_round_trip_and_survive_damage() {
         rail: Some(2),
         detail: "why".into(),
     };
+    let rail = |epoch| RailStatus {
+        epoch,
+        phase: Phase::Leaving,
+        fault: Some(Fault::Mtu),
+        drained: true,
+        closed: false,
+        arrived: 5,
+        address: Address::from([8; 64]),
+    };
+    let status = Status {
+        serial: 1,
+        probes: 2,
+        answered: 3,
+        inbox: Some(Inbox { rail: 1, epoch: 4 }),
+        seen: Seen {
+            awaited: 6,
+            later: 7 << 100,
+        },
+        rails: [0, 1, 2, 3].map(rail),
+    };
     let mut rng = fastrand::Rng::with_seed(7);
     for message in [
-        LineMessage::Hello(hello),
-        LineMessage::Probe,
-        LineMessage::Report([1, 2, 3, 4]),
+        LineMessage::Hello(Box::new(hello)),
+        LineMessage::Status(Box::new(status)),
         fault,
     ] {
         let bytes = message.encode();
@@ -168,7 +216,7 @@ fn whatever_parses_as_a_frame_is_written_back_the_same() {
     let (mut rng, mut parsed) = (fastrand::Rng::with_seed(8), 0);
     for _ in 0..20_000 {
         let bytes: Vec<_> = (0..rng.usize(..120))
-            .map(|_| if rng.bool() { 0 } else { rng.u8(..9) })
+            .map(|_| if rng.bool() { 0 } else { rng.u8(..11) })
             .collect();
         let (mut rest, mut again) = (&bytes[..], [0; 120]);
         if let Ok((frame, payload)) = Frame::parse(&mut rest) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
-use fabtrace_sim::Profile;
+use fabtrace_sim::{Cut, Profile};
 use fabtrace_transport::Error;
 
 use crate::rig::{EAGER, End, Rig, each_world};
@@ -40,10 +40,10 @@ fn a_flush_outlives_its_peer() {
     let (sender, receiver) = rig.pair(1);
     let gpu = rig.lend(receiver, 64, Location::Cuda);
     rig.kill(sender.node);
-    rig.world.cut_rail(rig.nodes[1].host, 0, true);
+    rig.world.cut_rail(rig.nodes[1].host, 0, Cut::Both);
     let flush = rig.engine(1).flush(receiver.conn, &[gpu.post(64, 0)]);
     rig.idle(Duration::from_secs(1));
-    rig.world.cut_rail(rig.nodes[1].host, 0, false);
+    rig.world.cut_rail(rig.nodes[1].host, 0, Cut::None);
     assert_eq!(rig.wait((1, flush.unwrap().unwrap())), Ok(vec![]));
     rig.finish();
 }
@@ -52,7 +52,7 @@ fn a_flush_outlives_its_peer() {
 fn a_flush_on_a_dead_rail_fails() {
     let rig = &mut Rig::new(Profile::VERBS, 1);
     let [(_, early), (_, late)] = [rig.pair(2), rig.connect(0, 1)];
-    rig.world.cut_rail(rig.nodes[1].host, 1, true);
+    rig.world.cut_rail(rig.nodes[1].host, 1, Cut::Both);
     for receiver in [early, late] {
         let gpu = rig.lend(receiver, 64, Location::Cuda);
         let flush = rig.engine(1).flush(receiver.conn, &[gpu.post(64, 0)]);
@@ -128,14 +128,14 @@ fn a_receiver_that_was_stopped_still_gets_what_a_dead_peer_sent() {
         rig.exchange(ends, 8);
         let ((recv, target), host) = (rig.recv(receiver, 8), rig.nodes[1].host);
         rig.idle(Duration::from_secs(1));
-        rig.world.cut_rail(host, 0, true);
+        rig.world.cut_rail(host, 0, Cut::Both);
         let (send, source) = rig.send(sender, 8);
         assert_eq!(rig.wait(send), Ok(vec![8]));
         rig.kill(sender.node);
         rig.idle(Duration::from_millis(20));
         // Its next tick comes long after the last, and before it has read the message.
         rig.pass(Duration::from_secs(60));
-        rig.world.cut_rail(host, 0, false);
+        rig.world.cut_rail(host, 0, Cut::None);
         assert_eq!(rig.wait(recv), Ok(vec![8]));
         assert_eq!(target.memory.read(), source.memory.read());
     }

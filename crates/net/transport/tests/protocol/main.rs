@@ -4,6 +4,7 @@
 
 mod arguments;
 mod chaos;
+mod failover;
 mod faults;
 mod gpu;
 mod hostile;

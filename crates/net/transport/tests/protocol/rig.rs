@@ -78,6 +78,9 @@ pub(crate) struct Rig {
     pub(crate) profile: Profile,
     pub(crate) rng: fastrand::Rng,
     pub(crate) now: Duration,
+    /// The settings of the nodes that are made from now on. Every other seed has failover.
+    pub(crate) failover: bool,
+    pub(crate) timeout: Duration,
     seed: u64,
     steps: u32,
 }
@@ -91,9 +94,16 @@ impl Rig {
             profile,
             rng,
             now: Duration::ZERO,
+            failover: seed / 8 % 2 == 1,
+            timeout: TIMEOUT,
             seed,
             steps: 0,
         }
+    }
+
+    /// Whether links between nodes with several rails fail over.
+    pub(crate) fn fails_over(&self) -> bool {
+        self.failover && !self.profile.regions_on_port
     }
 
     pub(crate) fn node(&mut self, rails: u8, eager_max: Option<usize>) -> usize {
@@ -113,7 +123,8 @@ impl Rig {
             seed: !(1 << (index % 64)) ^ (index as u64 / 64) << 20,
             eager_max,
             min_stripe: STRIPE,
-            timeout: TIMEOUT,
+            timeout: self.timeout,
+            failover: self.failover,
             stall_after: STALL,
             cache_regions: true,
             flush: true,
@@ -351,6 +362,11 @@ impl Drop for Rig {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("on {} with seed {}", self.profile.name, self.seed);
+            for node in 0..self.nodes.len() {
+                let is_of_rail = |event: &&Event| format!("{event:?}").starts_with("Rail");
+                let events = self.events(node).iter().filter(is_of_rail);
+                events.for_each(|event| eprintln!("node {node}: {event:?}"));
+            }
         }
     }
 }

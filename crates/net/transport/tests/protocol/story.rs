@@ -37,6 +37,8 @@ pub(crate) fn check(events: &[Event]) {
             Event::WaitComplete(e) => (("wait", e.conn, e.msg, 0), false, Some("send")),
             Event::FlushStart(e) => (("flush", e.conn, e.flush, 0), true, None),
             Event::FlushComplete(e) => (("flush", e.conn, e.flush, 0), false, None),
+            Event::RailLost(e) => (("lost", e.link, 0, e.rail), true, None),
+            Event::RailRestored(e) => (("lost", e.link, 0, e.rail), false, None),
             _ => continue,
         };
         assert!(

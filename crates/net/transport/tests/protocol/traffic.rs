@@ -13,6 +13,7 @@ use crate::rig::{EAGER, End, Lent, Rig, STRIPE, Ticket, each_world};
 use crate::story;
 
 const UNTOUCHED: u8 = 0xa5;
+const REUSED: u8 = 0x5a;
 
 struct Message {
     tag: i32,
@@ -28,7 +29,7 @@ pub(crate) struct Stream {
     messages: Vec<Message>,
     to_send: VecDeque<usize>,
     to_recv: VecDeque<Vec<usize>>,
-    sending: VecDeque<Ticket>,
+    sending: VecDeque<(Ticket, usize)>,
     receiving: VecDeque<(Ticket, Vec<usize>)>,
     pace: [f32; 2],
 }
@@ -106,6 +107,17 @@ impl Stream {
             && is_done(self.ends.1, self.to_recv.len() + self.receiving.len())
     }
 
+    /// Checks that nothing has landed in a buffer since it was handed back, and ends its
+    /// registrations.
+    pub(crate) fn end(self, rig: &mut Rig) {
+        for Message { source, target, .. } in &self.messages {
+            assert!(target.memory.read().iter().all(|&byte| byte == REUSED));
+            for (end, lent) in [(self.ends.0, source), (self.ends.1, target)] {
+                rig.engine(end.node).deregister(end.conn, lent.key).unwrap();
+            }
+        }
+    }
+
     pub(crate) fn step(&mut self, rig: &mut Rig) -> Result<(), fabtrace_transport::Error> {
         rig.count_step();
         let runs = |rig: &Rig, end: End| rig.nodes[end.node].running;
@@ -120,7 +132,7 @@ impl Stream {
             let Some(ticket) = rig.try_send(self.ends.0, source.post(bytes.len(), *tag))? else {
                 break;
             };
-            self.sending.push_back(ticket);
+            self.sending.push_back((ticket, next));
             self.to_send.pop_front();
         }
         while let Some(group) = self
@@ -140,9 +152,11 @@ impl Stream {
                 .extend(self.to_recv.pop_front().map(|group| (ticket, group)));
         }
         if runs(rig, self.ends.0)
-            && let Some(&ticket) = self.sending.front()
+            && let Some(&(ticket, index)) = self.sending.front()
             && rig.test(ticket)?.is_some()
         {
+            let source = &self.messages[index].source.memory;
+            source.write(&vec![!REUSED; source.size()]);
             self.sending.pop_front();
         }
         if runs(rig, self.ends.1)
@@ -159,6 +173,7 @@ impl Stream {
                     target.memory.read() == expected,
                     "message {index} of {size} bytes is wrong"
                 );
+                target.memory.write(&vec![REUSED; expected.len()]);
             }
             self.receiving.pop_front();
         }

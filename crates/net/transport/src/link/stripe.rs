@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::MAX_MESSAGE;
 use crate::wire::Immediate;
 
 /// LL128 needs each aligned 128 bytes to travel together.
@@ -9,16 +10,27 @@ const ALIGNMENT: usize = 128;
 
 /// The byte ranges of a message's segments. All but the last have one length, which fits an
 /// immediate. An empty message has no segments.
-pub(crate) fn segments(
+#[inline]
+pub(super) fn segments(
     size: usize,
     rails: usize,
     min_stripe: usize,
 ) -> impl ExactSizeIterator<Item = Range<usize>> {
     let count = (size / min_stripe.max(1)).clamp(1, rails);
-    let stripe = Immediate::round_up(size.div_ceil(count).next_multiple_of(ALIGNMENT));
+    let stripe = fit(size.div_ceil(count));
     (0..size)
         .step_by(stripe.max(1))
         .map(move |start| start..size.min(start + stripe))
+}
+
+/// The length nearest above `len` that a segment other than the last can have.
+pub(super) fn fit(len: usize) -> usize {
+    Immediate::round_up(len.next_multiple_of(ALIGNMENT))
+}
+
+/// The most that one write may carry, where the fabric's limit is `max_write`.
+pub(super) fn piece_size(max_write: usize) -> usize {
+    max_write.min(MAX_MESSAGE) / ALIGNMENT * ALIGNMENT
 }
 
 #[cfg(test)]

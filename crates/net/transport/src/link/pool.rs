@@ -2,8 +2,8 @@
 
 use fabtrace_fabric::{Error, Fabric, Packet};
 
+use super::outbox::{Draft, Waiter};
 use crate::MAX_RECVS;
-use crate::link::{Draft, Waiter};
 use crate::wire::Header;
 
 /// How many packets are registered at a time.
@@ -11,14 +11,14 @@ const CHUNK: usize = 64;
 
 /// Grows to the most packets ever in use at once, which credits and request limits bound.
 #[derive(Debug)]
-pub(crate) struct Pool {
+pub(super) struct Pool {
     size: usize,
     packets: Vec<Packet>,
     waiters: Vec<Vec<Waiter>>,
 }
 
 impl Pool {
-    pub(crate) fn new(size: usize) -> Self {
+    pub(super) fn new(size: usize) -> Self {
         Self {
             size,
             packets: Vec::new(),
@@ -26,12 +26,12 @@ impl Pool {
         }
     }
 
-    pub(crate) fn packet_size(&self) -> usize {
+    pub(super) fn packet_size(&self) -> usize {
         self.size
     }
 
     #[inline]
-    pub(crate) fn take(&mut self, fabric: &mut dyn Fabric) -> Result<Packet, Error> {
+    pub(super) fn take(&mut self, fabric: &mut dyn Fabric) -> Result<Packet, Error> {
         if self.packets.is_empty() {
             self.packets.extend(fabric.packets(CHUNK, self.size)?);
         }
@@ -41,13 +41,13 @@ impl Pool {
     }
 
     #[inline]
-    pub(crate) fn put(&mut self, packet: Packet) {
+    pub(super) fn put(&mut self, packet: Packet) {
         self.packets.push(packet);
     }
 
     /// An outgoing packet with room kept for its header.
     #[inline]
-    pub(crate) fn draft(&mut self, fabric: &mut dyn Fabric) -> Result<Draft, Error> {
+    pub(super) fn draft(&mut self, fabric: &mut dyn Fabric) -> Result<Draft, Error> {
         let (packet, waiters) = (
             self.take(fabric)?,
             self.waiters
@@ -63,7 +63,7 @@ impl Pool {
 
     /// Keeps a list's allocation for the next draft.
     #[inline]
-    pub(crate) fn put_waiters(&mut self, mut waiters: Vec<Waiter>) {
+    pub(super) fn put_waiters(&mut self, mut waiters: Vec<Waiter>) {
         waiters.clear();
         self.waiters.push(waiters);
     }

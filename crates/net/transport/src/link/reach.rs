@@ -6,28 +6,20 @@ use std::time::Duration;
 use fabtrace_fabric::{Error as FabricError, Loss, Way};
 use fabtrace_sink::event::Fault;
 
-use super::Engine;
+use super::watch::Silence;
+use super::{Links, News};
 use crate::Key;
 use crate::error::Cause;
-use crate::link::Silence;
 
-/// While a connect or an accept waits, it looks this often whether descriptors are left.
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-
-/// What is known of this process's file descriptors.
-#[derive(Debug, Default)]
-pub(super) struct Supply {
-    looked: Duration,
-    was_out: bool,
-}
-
-impl Engine {
+impl Links {
     /// The addresses between which a link failed, where they bear on the cause.
-    pub(super) fn way_of(&self, key: Key, rail: Option<u8>) -> Option<Way> {
+    pub(crate) fn way_of(&self, key: Key, rail: Option<u8>) -> Option<Way> {
         let link = &self.links[key];
         match link.dialled.filter(|_| link.peer.is_none()) {
             Some(dialled) => self.lifelines.way(dialled.address),
-            None => self.fabric.way(*link.routes.get(usize::from(rail?))?),
+            None => self
+                .fabric
+                .way(link.rails.get(usize::from(rail?))?.route()?),
         }
     }
 
@@ -58,8 +50,7 @@ impl Engine {
         Cause::new(fault, detail)
     }
 
-    pub(super) fn cause_of_silence(&self, key: Key, rail: u8) -> Cause {
-        let timeout = self.config.timeout;
+    pub(super) fn cause_of_silence(&self, key: Key, rail: u8, timeout: Duration) -> Cause {
         let (fault, detail) = match self.links[key].watch.rails[usize::from(rail)].silence() {
             Silence::FromTheStart => (
                 Fault::RailDead,
@@ -106,43 +97,18 @@ impl Engine {
         let wanted = 1 + 2 * u64::from(self.caps.rails);
         let Some(shortage) = self.lifelines.shortage(wanted) else {
             if error.kind == Some(ErrorKind::AddrInUse) {
-                self.fail_accepts(&error);
+                self.news.push_back(News::TurnedAway(error.clone().into()));
                 return Cause::new(Fault::CannotConnect, error);
             }
             return Cause::new(Fault::Fabric, error);
         };
-        self.fail_accepts(&FabricError::new("accept", &shortage));
+        let error = FabricError::new("accept", &shortage);
+        self.news.push_back(News::TurnedAway(error.into()));
         Cause::new(Fault::Exhausted, shortage)
     }
 
-    /// Without a descriptor, a peer's dial is never accepted, and no call fails.
-    pub(super) fn check_supply(&mut self) {
-        if self.now < self.supply.looked + LOOK_EVERY {
-            return;
-        }
-        let is_waiting = !self.dialling.is_empty()
-            || (self.listeners.iter()).any(|(_, listener)| listener.accepting.is_some());
-        let shortage = is_waiting.then(|| self.lifelines.shortage(1)).flatten();
-        let was_out = std::mem::replace(&mut self.supply.was_out, shortage.is_some());
-        self.supply.looked = self.now;
-        let Some(shortage) = shortage.filter(|_| was_out) else {
-            return;
-        };
-        self.fail_accepts(&FabricError::new("accept", &shortage));
-        let dialled = self.dialling.values().map(|&(conn, _)| &self.conns[conn]);
-        let unanswered = dialled.filter(|conn| conn.remote.is_none());
-        for link in Vec::from_iter(unanswered.map(|conn| conn.link)) {
-            self.give_up_link(link, Cause::new(Fault::Exhausted, &shortage));
-        }
-    }
-
-    /// A dial does not say for which listener it is, so none that waits can count on its peer.
-    fn fail_accepts(&mut self, error: &FabricError) {
-        for key in self
-            .listeners
-            .select(|listener| listener.arrived.is_empty())
-        {
-            self.listeners[key].failure = Some(error.clone());
-        }
+    /// Says so, if this process cannot open another socket. It is slow.
+    pub(crate) fn shortage(&self) -> Option<String> {
+        self.lifelines.shortage(1)
     }
 }
