@@ -12,6 +12,7 @@
 mod aborts;
 mod common;
 mod exits;
+mod failover;
 mod forks;
 mod guest;
 mod killed;

@@ -21,12 +21,14 @@ fn start_and_cut(job: Job, rails: &[usize]) -> Option<(Running, Hosts)> {
 }
 
 fn expect_failure(program: &Program, rails: &[usize]) {
-    on_each_libfabric(program, 2, |job| {
-        let job = job.env("FABTRACE_TIMEOUT", format!("{TIMEOUT:?}"));
-        if let Some((mut job, _hosts)) = start_and_cut(job, rails) {
-            job.succeed();
-        }
-    });
+    on_each_libfabric(program, 2, |job| fail(job, rails));
+}
+
+fn fail(job: Job, rails: &[usize]) {
+    let job = job.env("FABTRACE_TIMEOUT", format!("{TIMEOUT:?}"));
+    if let Some((mut job, _hosts)) = start_and_cut(job, rails) {
+        job.succeed();
+    }
 }
 
 /// Streams from rank 0 to rank 1 until both fail, or only waits with `sends` off.
@@ -94,9 +96,11 @@ fn a_vanished_host_fails_a_pending_connect() {
 }
 
 #[test]
-fn a_dead_rail_is_named_at_both_ends() {
+fn without_failover_a_dead_rail_is_named_at_both_ends() {
     let program = Program::new(|rank| fail_with(rank, true, "failed on rail 1"));
-    expect_failure(&program, &[1]);
+    on_each_libfabric(&program, 2, |job| {
+        fail(job.env("FABTRACE_FAILOVER", "off"), &[1])
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Seeded faults in real processes: does the first finding name the culprit?
 //!
-//! By default each fault runs once. `CAMPAIGN=full` runs 120 faulty jobs and 24 healthy ones:
+//! By default each fault runs once. `CAMPAIGN=full` runs 140 faulty jobs and 24 healthy ones:
 //!
 //! ```text
 //! CAMPAIGN=full cargo test --test campaign -- --nocapture
@@ -15,13 +15,14 @@ use serde_json::Value;
 use support::{Child, Sandbox};
 
 /// Each fault, and the kind of finding that it should give.
-const FAULTS: [(&str, &str); 6] = [
+const FAULTS: [(&str, &str); 7] = [
     ("hang", "never_posted"),
     ("kill", "died"),
     ("stop", "froze"),
     ("mismatch", "mismatch"),
     ("straggler", "straggler"),
     ("slow-rail", "slow_rail"),
+    ("dead-rail", "lost_rail"),
 ];
 
 /// What a culprit and an injected fault have in common.
@@ -99,7 +100,8 @@ fn the_first_finding_names_the_culprit_and_no_finding_an_innocent() {
     };
     // The ranks mostly sleep, so three jobs run at a time.
     let judged: Vec<(bool, Value)> = thread::scope(|scope| {
-        let lanes = [[0, 1], [2, 3], [4, 5]].map(|lane| scope.spawn(move || lane.map(try_fault)));
+        let lanes = [&[0, 1, 2][..], &[3, 4, 5], &[6]]
+            .map(|lane| scope.spawn(move || Vec::from_iter(lane.iter().copied().map(try_fault))));
         (lanes.into_iter())
             .flat_map(|lane| lane.join().expect("the demo runs"))
             .flatten()

@@ -198,8 +198,8 @@ impl Links {
         }
         for &key in links {
             self.links[key].rail_mut(rail).route = None;
-            self.post_work(key, events);
             self.interrupt_errands(key, rail);
+            self.post_work(key, events);
             let link = &mut self.links[key];
             link.has_changed |= link.rail_mut(rail).standing.on_closed();
             if !link.fails_over {

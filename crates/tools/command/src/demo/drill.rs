@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -18,7 +20,7 @@ use tempfile::TempDir;
 use super::fault::{Fault, Kind};
 use super::launch::Ranks;
 use super::messages::Plan;
-use super::network::{Delay, Network};
+use super::network::{Damage, Network};
 use crate::output;
 
 /// Far more than any fault needs: the command ends the ranks long before.
@@ -27,6 +29,8 @@ pub(super) const MAX_ITERATIONS: usize = 10_000;
 const WATCHDOG: Duration = Duration::from_millis(1400);
 /// How long a fault may take to reach every rank.
 const SPREAD_LIMIT: Duration = Duration::from_secs(30);
+/// How long the job runs on without a rail, before it is diagnosed.
+const OUTAGE: Duration = Duration::from_secs(6);
 const POLL: Duration = Duration::from_millis(50);
 
 /// What `--json` prints: the diagnosis, and the truth beside it.
@@ -48,8 +52,13 @@ struct Injected {
 
 pub(super) fn run(plan: &Plan, fault: Fault, settings: &Settings, json: bool) -> Result<()> {
     ensure!(
-        fault.kind != Kind::SlowRail || plan.rails > 1,
-        "a rail can be slow only beside another: ask for 2 or more with --rails"
+        !fault.is_of_rail() || plan.rails > 1,
+        "a rail can be {} only beside another: ask for 2 or more with --rails",
+        if fault.kind == Kind::SlowRail {
+            "slow"
+        } else {
+            "done without"
+        }
     );
     let narrate = |line: String| match json {
         true => Ok(()),
@@ -64,7 +73,7 @@ pub(super) fn run(plan: &Plan, fault: Fault, settings: &Settings, json: bool) ->
         let _ = io::stderr().write_all(&fs::read(&log).unwrap_or_default());
         error
     };
-    let mut ranks = start(plan, fault, settings, &live, &log).map_err(with_log)?;
+    let (mut ranks, rail_is_dead) = start(plan, fault, settings, &live, &log).map_err(with_log)?;
     narrate(format!(
         "{} ranks run all-reduces, and {fault} (--seed {}).",
         plan.ranks, fault.seed
@@ -86,6 +95,10 @@ pub(super) fn run(plan: &Plan, fault: Fault, settings: &Settings, json: bool) ->
         })?;
         collect()?;
     } else {
+        if fault.kind == Kind::DeadRail {
+            rail_is_dead.store(true, Relaxed);
+            thread::sleep(OUTAGE);
+        }
         collect()?;
         drop(ranks);
         narrate("The records are copied while the job runs.".to_owned())?;
@@ -104,7 +117,7 @@ pub(super) fn run(plan: &Plan, fault: Fault, settings: &Settings, json: bool) ->
             seed: fault.seed,
             rank,
             pid: rank.map(|rank| pids[rank]),
-            rail: (fault.kind == Kind::SlowRail).then_some(fault.rail),
+            rail: fault.is_of_rail().then_some(fault.rail),
         };
         return Ok(output::json(io::stdout(), &Outcome { injected, report })?);
     }
@@ -112,7 +125,14 @@ pub(super) fn run(plan: &Plan, fault: Fault, settings: &Settings, json: bool) ->
     Ok(crate::diagnose::print(report, false)?)
 }
 
-fn start(plan: &Plan, fault: Fault, settings: &Settings, live: &Path, log: &Path) -> Result<Ranks> {
+/// Starts the ranks. Setting the flag kills the rail of a fault that has one.
+fn start(
+    plan: &Plan,
+    fault: Fault,
+    settings: &Settings,
+    live: &Path,
+    log: &Path,
+) -> Result<(Ranks, Arc<AtomicBool>)> {
     let log = File::options().create(true).append(true).open(log)?;
     let mut sinks = settings.sinks.clone();
     sinks.retain(|sink| {
@@ -121,7 +141,7 @@ fn start(plan: &Plan, fault: Fault, settings: &Settings, live: &Path, log: &Path
             .any(|name| sink.eq_ignore_ascii_case(name))
     });
     sinks.push("recorder".into());
-    let mut network = (fault.kind == Kind::SlowRail)
+    let mut network = (fault.is_of_rail())
         .then(|| Network::new(plan.rails))
         .transpose()?;
     let prepare = |command: &mut Command| {
@@ -136,15 +156,17 @@ fn start(plan: &Plan, fault: Fault, settings: &Settings, live: &Path, log: &Path
             .map_or(Ok(()), |network| network.add_rank(command))
     };
     let ranks = Ranks::start(plan, prepare)?;
+    let is_dead = Arc::default();
     if let Some(network) = network {
-        network.start_switch(Delay {
+        network.start_switch(Damage {
             rank: fault.rank,
             rail: fault.rail,
             both_ways: fault.variant,
-            by: fault.delay,
+            delay: fault.delay,
+            is_dead: Arc::clone(&is_dead),
         })?;
     }
-    Ok(ranks)
+    Ok((ranks, is_dead))
 }
 
 /// Does what the rank does not do to itself.

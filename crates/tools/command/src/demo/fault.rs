@@ -20,6 +20,8 @@ pub(super) enum Kind {
     Straggler,
     /// A rail of a rank is delayed, between network namespaces
     SlowRail,
+    /// A rail of a rank dies, between network namespaces, and the job goes on without it
+    DeadRail,
     /// Nothing goes wrong
     None,
 }
@@ -46,6 +48,7 @@ impl Fault {
             Kind::Hang | Kind::Kill | Kind::Stop | Kind::Mismatch => (3..9, 0..30_000),
             Kind::Straggler => (14..15, 150_000..200_000),
             Kind::SlowRail => (4..5, 25_000..40_000),
+            Kind::DeadRail => (3..6, 0..1),
             Kind::None => (20..21, 0..1),
         };
         Self {
@@ -61,7 +64,12 @@ impl Fault {
 
     /// Whether the job comes to a stop.
     pub(super) fn is_fatal(&self) -> bool {
-        !matches!(self.kind, Kind::Straggler | Kind::SlowRail | Kind::None)
+        !self.is_of_rail() && !matches!(self.kind, Kind::Straggler | Kind::None)
+    }
+
+    /// Whether it lies in the network, which the demo then has to make.
+    pub(super) fn is_of_rail(&self) -> bool {
+        matches!(self.kind, Kind::SlowRail | Kind::DeadRail)
     }
 
     /// The element count that the rank uses in place of `count`.
@@ -74,16 +82,18 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { rank, rail, .. } = self;
         let ms = self.delay.as_millis();
+        let way = if self.variant { "to and from" } else { "from" };
         match self.kind {
             Kind::Hang => write!(f, "rank {rank} skips an all-reduce and sleeps"),
             Kind::Kill => write!(f, "rank {rank} gets SIGKILL"),
             Kind::Stop => write!(f, "rank {rank} gets SIGSTOP"),
             Kind::Mismatch => write!(f, "rank {rank} calls an all-reduce with another size"),
             Kind::Straggler => write!(f, "rank {rank} takes {ms} ms longer for each iteration"),
-            Kind::SlowRail => {
-                let way = if self.variant { "to and from" } else { "from" };
-                write!(f, "rail {rail} delays packets {way} rank {rank} by {ms} ms")
-            }
+            Kind::SlowRail => write!(f, "rail {rail} delays packets {way} rank {rank} by {ms} ms"),
+            Kind::DeadRail => write!(
+                f,
+                "rail {rail} begins to drop all packets {way} rank {rank}"
+            ),
             Kind::None => f.write_str("nothing goes wrong"),
         }
     }

@@ -1,7 +1,7 @@
-//! A network of the demo's own, in which one rail can be made slow.
+//! A network of the demo's own, in which one rail can be made slow or dead.
 //!
 //! Each rank gets a network namespace with a TUN interface per rail. A thread of the command is the
-//! switch between them, and holds some packets back. That needs no privileges where user
+//! switch between them, and holds back or drops some packets. That needs no privileges where user
 //! namespaces are allowed, no other program, and no `netem` in the kernel. No packet can leave.
 
 use std::collections::VecDeque;
@@ -10,6 +10,8 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
@@ -21,18 +23,20 @@ use rustix::thread::{UnshareFlags, unshare_unsafe};
 const MTU: usize = 32_000;
 /// Where an IPv4 header has its destination.
 const DESTINATION: std::ops::Range<usize> = 16..20;
-const REFUSED: &str = "a slow rail needs network namespaces and /dev/net/tun, and this system does \
+const REFUSED: &str = "a faulty rail needs network namespaces and /dev/net/tun, and this system does \
     not give them to this user. Run it as root, allow unprivileged user namespaces, or try another \
     fault";
 
-/// The packets of one rail of one rank that are held back.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Delay {
+/// The packets of one rail of one rank that are held back or dropped.
+#[derive(Debug, Clone)]
+pub(super) struct Damage {
     pub(super) rank: usize,
     pub(super) rail: usize,
     /// Whether those to the rank are, as well as those from it.
     pub(super) both_ways: bool,
-    pub(super) by: Duration,
+    pub(super) delay: Duration,
+    /// Set when they are to be dropped from then on.
+    pub(super) is_dead: Arc<AtomicBool>,
 }
 
 #[derive(Debug)]
@@ -69,17 +73,17 @@ impl Network {
     }
 
     /// Forwards packets for as long as the process lives.
-    pub(super) fn start_switch(self, delay: Delay) -> io::Result<()> {
+    pub(super) fn start_switch(self, damage: Damage) -> io::Result<()> {
         let switch = move || {
-            if let Err(error) = self.switch(delay) {
+            if let Err(error) = self.switch(&damage) {
                 let _ = writeln!(io::stderr(), "fabtrace: the demo's switch failed: {error}");
             }
         };
         thread::Builder::new().spawn(switch).map(drop)
     }
 
-    fn switch(&self, delay: Delay) -> io::Result<()> {
-        let slow = delay.rank * self.rails + delay.rail;
+    fn switch(&self, damage: &Damage) -> io::Result<()> {
+        let bad = damage.rank * self.rails + damage.rail;
         let mut held = VecDeque::<(Instant, usize, Vec<u8>)>::new();
         let mut buffer = vec![0; MTU];
         let watch = |port| PollFd::new(port, PollFlags::IN);
@@ -93,8 +97,9 @@ impl Network {
             for from in (0..watched.len()).filter(|&at| !watched[at].revents().is_empty()) {
                 let size = (&self.ports[from]).read(&mut buffer)?;
                 match self.route(&buffer[..size]) {
-                    Some(to) if from == slow || (delay.both_ways && to == slow) => {
-                        held.push_back((Instant::now() + delay.by, to, buffer[..size].to_vec()));
+                    Some(to) if from == bad || (damage.both_ways && to == bad) => {
+                        let packet = (Instant::now() + damage.delay, to, buffer[..size].to_vec());
+                        held.extend((!damage.is_dead.load(Relaxed)).then_some(packet));
                     }
                     Some(to) => (&self.ports[to]).write_all(&buffer[..size])?,
                     None => {}
