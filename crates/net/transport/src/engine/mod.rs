@@ -206,6 +206,7 @@ impl Engine {
         if self.sends.len() + self.recvs.len() + self.flushes.len() > own {
             return false;
         }
+        self.links.hurry();
         self.poll();
         self.links.is_confirming()
     }

@@ -18,6 +18,9 @@ impl Engine {
         self.events.refresh();
         let polls = if idle { MAX_TICK_POLLS } else { 1 };
         let _ = (0..polls).all(|_| self.poll());
+        if idle {
+            self.links.hurry();
+        }
         self.poll_lines();
         let has_requests =
             |link| (self.conns.iter()).any(|(_, it)| it.link == link && it.unfinished > 0);

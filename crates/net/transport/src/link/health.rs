@@ -24,12 +24,7 @@ impl Links {
         self.running_time += now.saturating_sub(self.now).min(MAX_COUNTED_GAP);
         self.now = now;
         self.confirming.tick();
-        // A packet's wait for company is counted in polls, which may have stopped.
-        for &key in &self.listed {
-            if let Some(link) = self.links.get_mut(key) {
-                link.linger.give_up();
-            }
-        }
+        self.hurry();
     }
 
     /// Does what depends on time. `has_requests` says whether a request waits on a link.

@@ -9,6 +9,10 @@ use crate::Key;
 use crate::error::Cause;
 use crate::wire::{Eager, Frame, Header, VERSION};
 
+/// How many chances to post a confirmation passes up, where packets are cheap and where they are
+/// costly. The receive is then reported first, and the next control message often takes it along.
+const SLACK: [u8; 2] = [2, 32];
+
 /// Who waits for a packet to leave.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Waiter {
@@ -49,9 +53,14 @@ impl Draft {
 }
 
 impl Link {
-    /// Whether its next packet is to wait a little longer for company.
+    /// Counts one chance to post, and says whether its next packet is to wait for company.
     #[inline]
     fn lingers(&mut self) -> bool {
+        if self.slack > 0 {
+            let has_company = self.draft.is_some() || self.credits.are_due();
+            self.slack = if has_company { 0 } else { self.slack - 1 };
+            return self.slack > 0;
+        }
         let is_lone = |draft: &Draft| draft.waiters.len() == 1;
         let is_alone = || self.backlog.is_empty() && self.draft.as_ref().is_some_and(is_lone);
         self.linger.holds(|| is_alone() && !self.credits.are_due())
@@ -75,6 +84,16 @@ impl Links {
         }
     }
 
+    /// Has no packet wait for company any longer. That is counted in polls, which may stop.
+    pub(crate) fn hurry(&mut self) {
+        for &key in &self.listed {
+            if let Some(link) = self.links.get_mut(key) {
+                link.linger.give_up();
+                link.slack = 0;
+            }
+        }
+    }
+
     /// Queues a protocol frame for the link's next packet.
     #[inline]
     pub(crate) fn queue(&mut self, key: Key, frame: Frame, receipt: Option<Receipt>) {
@@ -84,6 +103,11 @@ impl Links {
     pub(super) fn queue_for(&mut self, key: Key, frame: Frame, waiter: Option<Waiter>) {
         let link = &mut self.links[key];
         if link.is_up() {
+            link.slack = match waiter {
+                Some(Waiter::Confirmation { .. }) if !link.backlog.is_empty() => link.slack,
+                Some(Waiter::Confirmation { .. }) => SLACK[usize::from(self.caps.costly_packets)],
+                _ => 0,
+            };
             link.backlog.push_back(Outgoing { frame, waiter });
             self.list(key);
         }

@@ -82,6 +82,7 @@ impl Links {
             draft: None,
             linger: Linger::new(),
             backlog: VecDeque::new(),
+            slack: 0,
             packets_out: 0,
             queued: 0,
             listed: false,

@@ -133,6 +133,8 @@ pub(crate) struct Link {
     pub(super) draft: Option<Draft>,
     pub(super) linger: Linger,
     pub(super) backlog: VecDeque<Outgoing>,
+    /// For how many more polls the backlog may wait, because it is only confirmations.
+    pub(super) slack: u8,
     /// Packets that are posted and have not completed.
     pub(super) packets_out: u32,
     /// Pieces and errands that wait on any rail.
