@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fabtrace_sink::event::Direction;
 
 use crate::names::{Msg, Names};
-use crate::wire::{Close, ControlMessage};
+use crate::wire::{Carried, Close, ControlMessage};
 use crate::{Error, Failure, Key};
 
 /// The state of a sending end.
@@ -59,8 +59,8 @@ pub(crate) struct Conn {
     /// has overruled.
     pub(crate) control_holds: u64,
     pub(crate) overruled: u64,
-    /// Eager messages and the parts of written ones, sent or received: what a `Close` counts.
-    pub(crate) carried: u64,
+    /// What it has sent or received.
+    pub(crate) carried: Carried,
 
     /// Sends or receive requests that `test` has not reported yet.
     pub(crate) requests: u32,
@@ -91,7 +91,7 @@ impl Conn {
             rx: Receiver::default(),
             control_holds: 0,
             overruled: 0,
-            carried: 0,
+            carried: Carried::default(),
             requests: 0,
             unfinished: 0,
             work: 0,
@@ -118,8 +118,9 @@ impl Conn {
 
     /// Whether the peer has closed, and all that it sent has arrived.
     pub(crate) fn is_drained(&self) -> bool {
-        self.peer_close
-            .is_some_and(|close| self.direction == Direction::Send || self.carried >= close.sent)
+        (self.peer_close.as_ref()).is_some_and(|close| {
+            self.direction == Direction::Send || self.carried.covers(&close.sent)
+        })
     }
 
     /// Whether it has work that only the peer can finish. A flush, or a move into GPU memory, is

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use fabtrace_sink::event::{self, ConnClose, Direction, Fault, Outcome};
 
 use super::Engine;
+use crate::conn::Conn;
 use crate::error::Cause;
 use crate::transfer::{ControlState, Recv, Status, Transfer};
-use crate::wire::{Close, Frame};
+use crate::wire::{Close, Frame, Parts};
 use crate::{Error, Failure, Key};
 
 impl Engine {
@@ -152,6 +153,20 @@ impl Engine {
             self.flushes.remove_where(|flush| flush.conn == key);
             self.conns.remove(key);
             self.links.detach(link, &mut self.events);
+        }
+    }
+
+    /// Notes that nothing more can land from a rail's epochs before `next`.
+    #[cold]
+    pub(super) fn on_fenced(&mut self, link: Key, rail: u8, next: u32) {
+        let receives = |conn: &Conn| conn.link == link && conn.direction == Direction::Recv;
+        for key in self.conns.select(receives) {
+            self.conns[key].carried.add(Parts {
+                rail: Some(rail),
+                epoch: next,
+                count: 0,
+            });
+            self.settle(key);
         }
     }
 

@@ -80,13 +80,9 @@ impl Engine {
             News::Left(Receipt::ControlMessage { recv }) => self.on_control_message_left(recv),
             News::Left(Receipt::Answer { conn }) => self.on_answer_left(conn),
             News::Underway(owner) => self.on_underway(owner.request),
-            News::Written { owner, parts } => self.on_written(owner, parts),
-            News::Landed { owner, size } => self.on_landed(owner, size),
-            News::Forgotten { conn, parts } => {
-                if let Some(conn) = self.conns.get_mut(conn) {
-                    conn.carried -= u64::from(parts);
-                }
-            }
+            News::Written { owner, parts } => self.on_written(owner, &parts),
+            News::Landed { owner, part, size } => self.on_landed(owner, part, size),
+            News::Fenced { link, rail, next } => self.on_fenced(link, rail, next),
             News::Placed(owner, result) => self.on_errand_done(owner, result, Self::on_placed),
             News::Flushed(owner, result) => self.on_errand_done(owner, result, Self::on_flushed),
             News::Died(link) => self.on_link_died(link),

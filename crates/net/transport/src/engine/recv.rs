@@ -11,7 +11,7 @@ use crate::conn::Stashed;
 use crate::fifo::{place, take};
 use crate::link::{Owner, Receipt};
 use crate::transfer::{ControlState, Lent, Recv, Status, Transfer};
-use crate::wire::{ControlMessage, Eager, Frame, Want};
+use crate::wire::{ControlMessage, Eager, Frame, Parts, Want};
 use crate::{Error, Key, MAX_GROUP, MAX_MESSAGE, MAX_RECVS};
 
 /// Each buffer may have a landing, which an immediate names in 16 bits.
@@ -211,7 +211,7 @@ impl Engine {
     #[inline]
     pub(super) fn on_eager(&mut self, key: Key, eager: Eager, payload: &[u8]) -> bool {
         let (conn, msg) = (&mut self.conns[key], eager.msg);
-        conn.carried += 1;
+        conn.carried.add_eager();
         if conn.closed || conn.failure.is_some() {
             return false;
         }
@@ -268,11 +268,16 @@ impl Engine {
     }
 
     /// Takes a part of a written message, and with the last one its size.
-    pub(super) fn on_landed(&mut self, Owner { conn, request }: Owner, size: Option<usize>) {
+    pub(super) fn on_landed(
+        &mut self,
+        Owner { conn, request }: Owner,
+        part: Parts,
+        size: Option<usize>,
+    ) {
         let Some(own) = self.conns.get_mut(conn) else {
             return;
         };
-        own.carried += 1;
+        own.carried.add(part);
         let is_expecting =
             |it: &&mut Recv| it.transfer.is_open() && it.transfer.path == Path::Unknown;
         if let Some((recv, size)) = self.recvs.get_mut(request).filter(is_expecting).zip(size) {

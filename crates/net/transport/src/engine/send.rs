@@ -11,7 +11,7 @@ use crate::error::Cause;
 use crate::fifo::take;
 use crate::link::{Owner, Receipt};
 use crate::transfer::{Send, Status, Transfer};
-use crate::wire::{ControlMessage, Eager, Frame, Want};
+use crate::wire::{ControlMessage, Eager, Frame, Parts, Want};
 use crate::{Error, Key, MAX_MESSAGE, MAX_SENDS};
 
 /// After this many eager messages in a row, the receiver is asked to hold its control messages
@@ -95,7 +95,7 @@ impl Engine {
         conn.tx.streak = conn.tx.streak.saturating_add(1);
         let hold_control = conn.tx.streak > HOLD_CONTROL_AFTER && conn.tx.waiting.is_empty();
         conn.control_holds += u64::from(hold_control);
-        conn.carried += 1;
+        conn.carried.add_eager();
         let eager = Eager {
             conn: remote,
             msg,
@@ -211,9 +211,9 @@ impl Engine {
         }
     }
 
-    pub(super) fn on_written(&mut self, owner: Owner, parts: u32) {
+    pub(super) fn on_written(&mut self, owner: Owner, parts: &[Parts]) {
         let conn = &mut self.conns[owner.conn];
-        conn.carried += u64::from(parts);
+        parts.iter().for_each(|&parts| conn.carried.add(parts));
         conn.work -= 1;
         self.on_sent(owner.request);
         self.settle(owner.conn);

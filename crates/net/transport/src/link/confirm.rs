@@ -101,7 +101,6 @@ impl Links {
                 let seen = seen.filter(|cause| cause.fault == Fault::Fabric);
                 return Err(seen.unwrap_or(Cause::new(Fault::RailDead, detail).on_rail(rail)));
             }
-            // The receiver has forgotten those of its parts that came.
             (segment.stage, segment.parts) = (Stage::Unplaced, 0);
             segment.resends += 1;
             let bytes = segment.len;

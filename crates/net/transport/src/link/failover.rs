@@ -6,8 +6,9 @@ use fabtrace_dispatch::Emitter;
 use fabtrace_fabric::{Refusal, Remote, SCRATCH_SIZE};
 use fabtrace_sink::event::Fault;
 
+use super::report::UNSEEN;
 use super::standing::{Facts, Step};
-use super::state::{InboxState, Link};
+use super::state::{InboxState, Link, Rail};
 use super::watch::{Pace, Silence};
 use super::{Links, Op};
 use crate::Key;
@@ -29,11 +30,12 @@ impl Link {
     }
 
     fn pace(&self) -> Pace {
-        let is_leaving = self.rails.iter().any(|rail| rail.standing.is_leaving());
+        let is_unsettled = |rail: &Rail| rail.standing.is_leaving() || rail.standing.is_missed();
+        let is_changing = self.rails.iter().any(is_unsettled);
         let is_parting = self.conns == 0 && !self.ledger.is_empty();
         match self.fails_over {
             false => Pace::Slow,
-            true if is_leaving || is_parting || self.is_cut_off() => Pace::Urgent,
+            true if is_changing || is_parting || self.is_cut_off() => Pace::Urgent,
             true => Pace::Brisk,
         }
     }
@@ -66,9 +68,10 @@ impl Links {
         let rails = (0..).zip(&self.links[key].rails);
         let losses = rails.filter_map(|(index, rail)| Some((index, rail, rail.standing.loss()?)));
         match losses.max_by_key(|(_, _, loss)| loss.since) {
-            Some((index, rail, loss)) => rail.cause.clone().unwrap_or_else(|| {
-                Cause::new(loss.fault, "the peer found that the rail had failed").on_rail(index)
-            }),
+            Some((index, rail, loss)) => rail
+                .cause
+                .clone()
+                .unwrap_or_else(|| Cause::new(loss.fault, UNSEEN).on_rail(index)),
             None => Cause::new(Fault::RailDead, "no rail could be taken up again"),
         }
     }
@@ -161,10 +164,19 @@ impl Links {
     /// Gives up what has stood still for too long, the peer having answered a probe.
     fn judge(&mut self, key: Key, watched: Duration) {
         for rail in 0..self.links[key].rail_count() {
-            let (link, patience) = (&self.links[key], self.patience(key, rail));
-            if link.watch.rails[usize::from(rail)].stuck_for() < patience {
+            self.links[key]
+                .rail_mut(rail)
+                .standing
+                .watch(watched, self.now);
+            let link = &self.links[key];
+            let is_in_use = link.rail(rail).standing.is_in_use();
+            let stuck_for = link.watch.rails[usize::from(rail)].stuck_for(is_in_use);
+            let Some(patience) = (!stuck_for.is_zero())
+                .then(|| self.patience(key, rail))
+                .filter(|&patience| stuck_for >= patience)
+            else {
                 continue;
-            }
+            };
             let cause = self.cause_of_silence(key, rail, patience);
             match link.fails_over {
                 true => self.leave_failed(key, rail, cause),
@@ -187,7 +199,6 @@ impl Links {
         let traffic = &link.watch.rails[usize::from(rail)];
         let patience = match traffic.silence() {
             _ if !link.fails_over => Duration::MAX,
-            _ if traffic.stuck_for() < PATIENCE => PATIENCE,
             _ if is_shared && self.links.iter().any(|(_, it)| would_end(it)) => Duration::MAX,
             Silence::FromTheStart => FIRST_PATIENCE[usize::from(is_shared)],
             Silence::AtFirstLarge | Silence::Later => PATIENCE,

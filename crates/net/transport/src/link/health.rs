@@ -80,7 +80,7 @@ impl Links {
             .select(|link| link.is_up() && link.peer.is_some());
         keys.retain(|&key| {
             let link = &mut self.links[key];
-            !(link.watch.is_confirmed() && link.ledger.is_empty() && link.draft.is_none())
+            !(link.watch.is_confirmed() && link.owes_no_packets())
         });
         keys
     }

@@ -9,7 +9,7 @@ use fabtrace_sink::event::RecvSegmentComplete;
 use super::outbox::Waiter;
 use super::{Links, Names, News, Owner};
 use crate::error::Cause;
-use crate::wire::{Frame, Immediate, Notice, Received, Resend};
+use crate::wire::{Frame, Immediate, Notice, Parts, Received, Resend};
 use crate::{Key, MAX_MESSAGE};
 
 /// An immediate or a notice. A segment's length may travel apart from it, and come before or after.
@@ -25,7 +25,6 @@ enum Part {
 struct Tally {
     bytes: u32,
     segments: u8,
-    parts: u8,
     /// When its last segment landed, by the fabric's clock.
     landed: Duration,
 }
@@ -50,8 +49,6 @@ impl Landing {
 
     /// Takes a part, and returns the length of its segment if that is now known to have landed.
     fn join(&mut self, rail: u8, part: Part) -> Result<Option<u32>, Cause> {
-        let parts = &mut self.tallies[usize::from(rail)].parts;
-        *parts = parts.saturating_add(1);
         if let Part::Whole { len } = part {
             return Ok(Some(len));
         }
@@ -150,7 +147,7 @@ impl Links {
     /// Whether some of a landing's message has come.
     pub(crate) fn has_begun(&self, landing: Key) -> bool {
         let landing = self.landings.get(landing);
-        landing.is_some_and(|it| it.tallies.iter().any(|tally| tally.parts > 0))
+        landing.is_some_and(|it| it.size() > 0 || it.half.is_some())
     }
 
     pub(super) fn on_landed(&mut self, rail: u8, immediate: Immediate, events: &mut Emitter) {
@@ -206,7 +203,13 @@ impl Links {
         };
         let is_whole = len.map_or(Ok(false), |len| landing.add(rail, len, segments))?;
         let size = is_whole.then(|| landing.size());
-        self.news.push_back(News::Landed { owner, size });
+        let is_empty = matches!(part, Part::Whole { len: 0 } | Part::Stated { len: 0 });
+        let part = Parts {
+            rail: (!is_empty).then_some(rail),
+            epoch: link.rail(rail).standing.epoch(),
+            count: 1,
+        };
+        self.news.push_back(News::Landed { owner, part, size });
         if let Some(len @ 1..) = len {
             let (conn, msg, op) = landing.names;
             events.emit(|| RecvSegmentComplete {
@@ -250,13 +253,13 @@ impl Links {
     /// Forgets what a rail brought to each open buffer in an epoch that is over, and asks for it
     /// again. A write that failed may have landed in any part.
     pub(super) fn forget_rail(&mut self, link: Key, rail: u8, epoch: u32) {
+        let next = epoch.wrapping_add(1);
+        self.news.push_back(News::Fenced { link, rail, next });
         let is_open = |it: &Landing| it.link == link && !it.is_abandoned && it.capacity > 0;
         for key in self.landings.select(is_open) {
             let landing = &mut self.landings[key];
-            let Tally { parts, .. } = std::mem::take(&mut landing.tallies[usize::from(rail)]);
+            landing.tallies[usize::from(rail)] = Tally::default();
             landing.half.take_if(|(own, _)| *own == rail);
-            let (conn, parts) = (landing.owner.conn, parts.into());
-            self.news.push_back(News::Forgotten { conn, parts });
             let resend = Resend {
                 landing: key.bits(),
                 rail,

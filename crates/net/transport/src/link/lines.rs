@@ -18,6 +18,8 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(60);
 /// Once one dial of a peer that has never answered is turned down, the others get this long.
 const LAST_CHANCE: Duration = Duration::from_secs(3);
+/// Once the last line that kept up has been closed, those that lag get this long.
+const LAST_WORD: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 struct Lifeline {
@@ -30,6 +32,13 @@ struct Lifeline {
     /// The last status that it brought, and since when another has brought a newer one.
     serial: u64,
     behind_since: Option<Duration>,
+}
+
+impl Lifeline {
+    fn lags(&self, now: Duration) -> bool {
+        self.behind_since
+            .is_some_and(|since| now >= since + MAX_LAG)
+    }
 }
 
 /// An address of the peer.
@@ -55,7 +64,7 @@ pub(super) struct Lines {
     sent: u64,
     newest: u64,
     heard: Duration,
-    /// While the peer has never answered: the most telling end of a line, and when to give up.
+    /// While no line is known to work: the most telling end of one, and when to give up.
     refusal: Option<Cause>,
     deadline: Option<Duration>,
 }
@@ -129,6 +138,7 @@ impl Lines {
     /// Notes a status, and returns whether it is newer than all before.
     pub(super) fn on_status(&mut self, line: Line, serial: u64, now: Duration) -> bool {
         let is_new = serial > self.newest;
+        (self.refusal, self.deadline) = (None, None);
         (self.newest, self.heard) = (self.newest.max(serial), now);
         for it in self.lines.iter_mut().filter(|it| it.is_answered) {
             if it.line == line {
@@ -151,7 +161,12 @@ impl Lines {
     ) -> Option<Cause> {
         let at = self.lines.iter().position(|it| it.line == line)?;
         let lost = self.lines.remove(at);
-        if self.lines.iter().any(|it| it.is_answered) {
+        let others = || self.lines.iter().filter(|it| it.is_answered);
+        if others().next().is_some() {
+            // A line on a dead rail would take the whole timeout to end.
+            if is_final && lost.is_answered && others().all(|it| it.lags(now)) {
+                (self.refusal, self.deadline) = (Some(cause), Some(now + LAST_WORD));
+            }
             return None;
         }
         if lost.is_answered {
@@ -180,7 +195,6 @@ impl Lines {
     /// What to do next, once the peer has answered. Call it until it has nothing.
     pub(super) fn chore(&mut self, now: Duration) -> Option<Chore> {
         let is_level = |it: &Lifeline| it.is_answered && it.serial == self.newest;
-        let lags = |it: &Lifeline| it.behind_since.is_some_and(|since| now >= since + MAX_LAG);
         // A stopped peer's kernel takes dials that nobody answers, and they must not pile up.
         let is_stale = |door: &Door| self.heard >= door.dialled + door.pause;
         let hangs =
@@ -191,7 +205,8 @@ impl Lines {
             .lines
             .iter()
             .any(|it| it.door.is_some() && is_level(it));
-        let is_spent = |it: &Lifeline| hangs(it) || (has_other && it.door.is_some() && lags(it));
+        let is_spent =
+            |it: &Lifeline| hangs(it) || (has_other && it.door.is_some() && it.lags(now));
         if let Some(at) = self.lines.iter().position(is_spent) {
             return Some(Chore::HangUp(self.lines.remove(at).line));
         }
@@ -244,6 +259,15 @@ mod tests {
         lines.add(Line(2), None);
         let lost = [0, 1].map(|line| lines.lose(Line(line), end(Fault::PeerDied), Duration::ZERO));
         assert_eq!(lost, [None, Some(end(Fault::PeerDied).0)]);
+    }
+
+    #[test]
+    fn a_line_on_a_dead_rail_does_not_hide_the_end_of_the_peer() {
+        let (mut lines, died) = (two_dialled(), end(Fault::PeerDied));
+        (0..2).for_each(|line| lines.on_hello(Line(line)));
+        lines.on_status(Line(1), 1, Duration::ZERO);
+        assert_eq!(lines.lose(Line(1), died.clone(), MAX_LAG), None);
+        assert_eq!(lines.overdue(MAX_LAG + LAST_WORD), Some(died.0));
     }
 
     #[test]

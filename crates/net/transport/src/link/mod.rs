@@ -36,8 +36,11 @@ use std::fmt;
 use std::ops::Index;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use fabtrace_dispatch::Emitter;
-use fabtrace_fabric::{Caps, Completion, Error as FabricError, Fabric, Lifelines, Line, Packet};
+use fabtrace_fabric::{
+    Caps, Completion, Error as FabricError, Fabric, Lifelines, Line, MAX_RAILS, Packet,
+};
 use rustc_hash::FxHashMap;
 
 use self::confirm::Confirming;
@@ -49,7 +52,7 @@ use self::ports::Port;
 use self::writes::Outbound;
 use crate::error::Cause;
 use crate::slab::Slab;
-use crate::wire::Eager;
+use crate::wire::{Eager, Parts};
 use crate::{Config, Key};
 
 pub(crate) use self::state::Link;
@@ -77,9 +80,6 @@ pub(crate) enum Receipt {
 
 /// What has happened. The caller takes all of it with [`Links::next_news`] after each call that
 /// may post or poll.
-///
-/// A *part* is an immediate or a notice. When both ends of a connection have counted as many, no
-/// write is under way between them.
 #[derive(Debug)]
 pub(crate) enum News {
     /// A packet of `len` bytes, with a good header. It is owed a [`Links::release`].
@@ -94,17 +94,19 @@ pub(crate) enum News {
     /// The fabric is done with a write's memory. Unless the write was cancelled, it is delivered.
     Written {
         owner: Owner,
-        parts: u32,
+        parts: ArrayVec<Parts, MAX_RAILS>,
     },
     /// A part has arrived. With the last comes the message's size.
     Landed {
         owner: Owner,
+        part: Parts,
         size: Option<usize>,
     },
-    /// Parts that had arrived will be sent again.
-    Forgotten {
-        conn: Key,
-        parts: u32,
+    /// Nothing more can land from the epochs of a rail before `next`.
+    Fenced {
+        link: Key,
+        rail: u8,
+        next: u32,
     },
     /// A move into GPU memory has ended.
     Placed(Owner, Result<(), Box<Cause>>),
@@ -212,7 +214,7 @@ impl Links {
     /// Whether no living peer is owed anything that dropping the fabric would lose.
     pub(crate) fn are_flushed(&self) -> bool {
         let mut links = self.links.iter();
-        links.all(|(_, link)| !link.is_up() || link.is_flushed())
+        links.all(|(_, link)| !link.is_up() || (link.owes_no_packets() && link.has_no_operations()))
     }
 
     /// Counts a new connection. A link is kept, dead or alive, for as long as it has any.

@@ -194,6 +194,8 @@ impl Links {
             self.listed.clear();
         } else {
             self.listed.drain(..count);
+            // Links that share a full queue take turns to be first, or one would seem to be stuck.
+            self.listed.rotate_left(1);
         }
     }
 

@@ -160,6 +160,9 @@ impl Links {
                 let Some(due) = self.ports[port].endpoints[usize::from(rail)].renewal else {
                     continue;
                 };
+                if self.now < due && self.ports[port].endpoints[usize::from(rail)].is_vacant() {
+                    continue;
+                }
                 let links = (self.links).select(|it| it.port == port && rail < it.rail_count());
                 if self.clear_endpoint(&links, rail) || self.now >= due {
                     self.renew(port, rail, &links, events);

@@ -18,6 +18,9 @@ const NOTABLE: f64 = 1.25;
 /// A gain of this much is worth a warning.
 const ALARMING_GAIN: f64 = 1.5;
 
+/// The cause of a loss, where this end saw no operation fail or stand still.
+pub(super) const UNSEEN: &str = "it failed at the peer's end, or passes no trial";
+
 /// What the sinks were last told.
 #[derive(Debug, Default)]
 pub(super) struct Told {
@@ -75,7 +78,7 @@ impl Links {
         let way = self.way_of(key, Some(rail));
         let way = way.map(|way| format!(", {way}")).unwrap_or_default();
         let why = own.rail(rail).cause.as_ref();
-        let why = why.map_or("the peer found that it had failed", |cause| &cause.detail);
+        let why = why.map_or(UNSEEN, |cause| &cause.detail);
         tracing::warn!(
             "rail {rail} to {peer} is lost{way}: {why}; {rails_left} of {rails} rails carry on"
         );

@@ -136,10 +136,21 @@ impl Links {
 
     /// Chooses the rail of a new link's inbox, and its window.
     fn reserve_inbox(&mut self, port: Key, rails: u8) -> Result<(u8, u16), FabricError> {
+        let losses = |rail: u8| {
+            let own = self
+                .links
+                .iter()
+                .filter_map(|(_, link)| link.rails.get(usize::from(rail)));
+            own.filter(|own| !own.standing.is_in_use()).count()
+        };
         let endpoints = &mut self.ports[port].endpoints;
         // A port of the link's own takes packets on its first rail, where they cross no thread.
         let choices = if self.caps.port_per_peer { 1 } else { rails };
-        let rail = (0..choices).min_by_key(|&rail| endpoints[usize::from(rail)].quota);
+        let rail = (0..choices).min_by_key(|&rail| {
+            let quota = endpoints[usize::from(rail)].quota;
+            let is_full = quota + usize::from(MIN_WINDOW) > self.caps.max_posted;
+            (is_full, self.config.failover.then(|| losses(rail)), quota)
+        });
         let rail = rail.unwrap_or(0);
         let quota = &mut endpoints[usize::from(rail)].quota;
 
@@ -279,11 +290,11 @@ impl Links {
     pub(super) fn meet(&mut self, key: Key, rail: u8, address: &Address) -> Result<(), Cause> {
         let link = &mut self.links[key];
         let (port, own) = (self.ports[link.port].id, link.rail_mut(rail));
-        if own
+        let is_known = own
             .route
             .as_ref()
-            .is_some_and(|(_, known)| known == address)
-        {
+            .is_some_and(|(_, known)| known == address);
+        if is_known && (self.caps.port_per_peer || own.trials > 0) {
             return Ok(());
         }
         own.forget_route(&mut *self.fabric);

@@ -2,7 +2,7 @@
 //!
 //! The time from taking a rail up to leaving it is an *epoch*. It ends only when nothing that was
 //! posted in it can still arrive: either both ends have drained, or both have closed their
-//! endpoints. The ends never take a flag back within an epoch, so both come to the same answer.
+//! endpoints. The ends never take back either flag, so both come to the same answer.
 
 use std::time::Duration;
 
@@ -19,7 +19,10 @@ const MAX_PAUSE: Duration = Duration::from_secs(6);
 /// After this long in use, a rail's earlier failures no longer count.
 const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
 const TRIAL_PAUSE: Duration = Duration::from_millis(500);
-/// Where endpoints are cheap, trials start afresh this often: TCP waits ever longer to resend.
+/// A rail that was left for no fault of its own counts as lost if it is not back after this long.
+const MAX_MISSED: Duration = Duration::from_secs(3);
+/// Trials start afresh this often, with a new route, and a new endpoint where that is the link's
+/// own. TCP waits ever longer to resend, and rxm does not try a failed connection again.
 const TRIAL_LIMIT: Duration = Duration::from_millis(2500);
 
 /// What a standing needs to know of the rest of the link.
@@ -72,6 +75,10 @@ pub(super) struct Standing {
     /// Whether it was in use until it began to leave.
     was_in_use: bool,
     has_asked: bool,
+    /// Whether the endpoint has been closed since the peer last had leave to write.
+    is_sealed: bool,
+    /// For how long a running peer and this end have failed to take up a rail that did not fail.
+    missed_for: Duration,
     /// When to offer or to try next; `None` while a trial is out.
     resume: Option<Duration>,
     failures: u32,
@@ -94,6 +101,8 @@ impl Standing {
             both_left: None,
             was_in_use: false,
             has_asked: false,
+            is_sealed: false,
+            missed_for: Duration::ZERO,
             resume: Some(now),
             failures: 0,
             loss: None,
@@ -135,7 +144,7 @@ impl Standing {
     /// Whether the rail failed, can bring nothing more, and has not come back.
     #[inline]
     pub(super) fn is_fenced_off(&self) -> bool {
-        self.loss.is_some() && (self.own.closed || !self.was_in_use)
+        self.loss.is_some() && self.is_sealed
     }
 
     pub(super) fn loss(&self) -> Option<Loss> {
@@ -181,6 +190,22 @@ impl Standing {
         begins || fails
     }
 
+    /// Whether it is out of use, and not known to have failed.
+    pub(super) fn is_missed(&self) -> bool {
+        !self.is_in_use && self.loss.is_none()
+    }
+
+    /// Counts time in which the peer was seen to run.
+    pub(super) fn watch(&mut self, watched: Duration, now: Duration) {
+        if self.is_missed() && !self.is_leaving() {
+            self.missed_for += watched;
+            self.loss = (self.missed_for >= MAX_MISSED).then(|| Loss {
+                fault: Fault::RailDead,
+                since: now.saturating_sub(self.missed_for),
+            });
+        }
+    }
+
     /// Takes the peer's newest status, unless no peer could have it.
     pub(super) fn hear(&mut self, theirs: &RailStatus) -> Result<(), &'static str> {
         match theirs.epoch.wrapping_sub(self.own.epoch) {
@@ -194,6 +219,7 @@ impl Standing {
 
     /// Takes note that the endpoint was closed, and returns whether that is news.
     pub(super) fn on_closed(&mut self) -> bool {
+        self.is_sealed = true;
         self.is_leaving() && !std::mem::replace(&mut self.own.closed, true)
     }
 
@@ -212,7 +238,7 @@ impl Standing {
             None => now + Duration::from_nanos(1),
         });
         if has_landed == Some(true) {
-            self.own.phase = Phase::Passed;
+            (self.own.phase, self.is_sealed) = (Phase::Passed, false);
         }
     }
 
@@ -223,15 +249,22 @@ impl Standing {
             true => self.theirs.phase,
             false => Out,
         };
-        if theirs == Leaving && self.leave(self.theirs.fault, now) {
+        // An endpoint that was closed for another link's sake fails what the peer had under way.
+        let their_fault = self.theirs.fault.filter(|_| !self.own.closed);
+        if theirs == Leaving && self.leave(their_fault, now) {
             return Some(Step::Tell);
         }
+        let is_explained = theirs == Leaving && self.theirs.closed && self.theirs.fault.is_none();
+        if is_explained && self.loss.is_none() && self.own.fault.take().is_some() {
+            (self.failures, self.resume) = (self.failures - 1, Some(now));
+        }
         let is_due = self.resume.is_some_and(|resume| now >= resume);
+        let can_restart = facts.is_own || self.resume.is_some();
         let (phase, step) = match (self.own.phase, theirs) {
             (Leaving, _) => return self.step_out(facts, now),
             (Out, _) if is_due && facts.is_ready => (Offered, Step::Offer),
             (Offered, Offered | Trying | Passed) => (Trying, Step::Meet),
-            (Trying, Trying | Passed) if facts.is_own && now >= self.since + TRIAL_LIMIT => {
+            (Trying, Trying | Passed) if can_restart && now >= self.since + TRIAL_LIMIT => {
                 self.leave(None, now);
                 return Some(Step::Tell);
             }
@@ -240,7 +273,7 @@ impl Standing {
                 return Some(Step::Try);
             }
             (Passed, Passed) if !self.is_in_use => {
-                (self.is_in_use, self.loss) = (true, None);
+                (self.is_in_use, self.loss, self.missed_for) = (true, None, Duration::ZERO);
                 (Passed, Step::Use)
             }
             _ => return None,

@@ -234,11 +234,8 @@ impl Link {
         self.draft.is_some() || self.ledger.has_due()
     }
 
-    pub(super) fn is_flushed(&self) -> bool {
-        self.backlog.is_empty()
-            && self.draft.is_none()
-            && self.ledger.is_empty()
-            && self.has_no_operations()
+    pub(super) fn owes_no_packets(&self) -> bool {
+        self.backlog.is_empty() && self.draft.is_none() && self.ledger.is_empty()
     }
 
     /// Counts a packet or an immediate from the peer.

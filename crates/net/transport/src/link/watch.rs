@@ -161,8 +161,9 @@ impl Traffic {
         self.pending == 0 && !self.has_failed && self.confirmed == self.sent
     }
 
-    pub(super) fn stuck_for(&self) -> Duration {
-        self.wire.length.max(self.nic.length)
+    /// A rail that is not in use may stand still because the peer has closed its endpoint.
+    pub(super) fn stuck_for(&self, is_in_use: bool) -> Duration {
+        self.nic.length.max(self.wire.length * is_in_use.into())
     }
 
     pub(super) fn silence(&self) -> Silence {
@@ -292,7 +293,7 @@ mod tests {
             if watch.probe(pace, now + waited, TIMEOUT) {
                 watch.on_answer(watch.probes, pace == Pace::Brisk, (now + waited, TIMEOUT));
             }
-            watch.rails[1].stuck_for() >= limit
+            watch.rails[1].stuck_for(true) >= limit
         });
         found.unwrap()
     }

@@ -14,7 +14,7 @@ use super::outbox::Waiter;
 use super::{Links, Names, News, Op, Owner, stripe};
 use crate::Key;
 use crate::error::Cause;
-use crate::wire::{ControlMessage, Frame, Immediate, Notice};
+use crate::wire::{ControlMessage, Frame, Immediate, Notice, Parts};
 
 /// A link that fails over writes no more at once, so that a slow rail is seen to move.
 const MAX_WATCHED_PIECE: usize = 4 << 20;
@@ -44,8 +44,8 @@ pub(super) struct Segment {
     has_failed: bool,
     /// Whether its span of events is open.
     has_begun: bool,
-    /// Its immediate and notice, as far as they were sent.
-    pub(super) parts: u32,
+    /// See [`Parts`].
+    pub(super) parts: u8,
     /// When it was first posted, by the fabric's clock.
     pub(super) began: Duration,
     pub(super) resends: u8,
@@ -276,7 +276,7 @@ impl Links {
             len: segment.len as u32,
             landed: landed.into(),
         };
-        segment.parts += 1;
+        segment.parts = segment.parts.saturating_add(1);
         let waiter = (!outbound.needs_confirming).then_some(Waiter::Write(write));
         outbound.notices += u8::from(waiter.is_some());
         let link = outbound.link;
@@ -362,7 +362,7 @@ impl Links {
             return Some(posted);
         }
         segment.stage = Stage::Posted;
-        segment.parts += u32::from(has_immediate);
+        segment.parts = segment.parts.saturating_add(has_immediate.into());
         link.watch.rails[usize::from(piece.rail)].post(piece.len as usize, has_immediate);
         if outbound.is_held_up && !outbound.is_waiting() {
             outbound.is_held_up = false;
@@ -377,8 +377,11 @@ impl Links {
         error: Option<Cause>,
         events: &mut Emitter,
     ) {
-        let outbound = &self.writes[piece.write];
+        let outbound = &mut self.writes[piece.write];
         let (key, is_sent) = (outbound.link, error.is_none());
+        // It may land yet. Counting a part that never comes has the receiver wait for the fence.
+        let segment = &mut outbound.segments[usize::from(piece.segment)];
+        segment.parts = segment.parts.saturating_add((!is_sent).into());
         let traffic = &mut self.links[key].watch.rails[usize::from(piece.rail)];
         traffic.end(!is_sent);
         match error {
@@ -427,10 +430,12 @@ impl Links {
             false => outbound.notices == 0 && segments().all(|it| it.stage == Stage::Sent),
         };
         if (is_delivered || outbound.is_cancelled) && !segments().any(Segment::is_open) {
-            let parts = match segments().len() {
-                0 => u32::from(!outbound.is_silent()),
-                _ => segments().map(|it| it.parts).sum(),
-            };
+            let of = |rail, epoch, count| Parts { rail, epoch, count };
+            let mut parts =
+                ArrayVec::from_iter(segments().map(|it| of(Some(it.rail), it.epoch, it.parts)));
+            if parts.is_empty() {
+                parts.push(of(None, 0, (!outbound.is_silent()).into()));
+            }
             let owner = outbound.owner;
             self.news.push_back(News::Written { owner, parts });
             self.writes.remove(write);

@@ -3,7 +3,7 @@
 use fabtrace_fabric::MAX_RAILS;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Malformed, check_version};
+use super::{Carried, Malformed, check_version};
 
 const CUT_SHORT: Malformed = Malformed::Damaged("a packet ends in mid-field");
 
@@ -137,8 +137,8 @@ pub struct Resend {
 pub struct Close {
     /// The connection, as the addressee names it.
     pub conn: u64,
-    /// How many eager messages, immediates and notices a sender has sent in all.
-    pub sent: u64,
+    /// All that a sender has sent.
+    pub sent: Carried,
     /// Not 0 if that end failed or was given up with work open.
     pub failed: u8,
     /// If it failed because a send was too large, that send's size; otherwise 0.

@@ -2,12 +2,14 @@
 //!
 //! Parsing checks form only. Whether a number is in range is checked where it is used.
 
+mod carried;
 mod frame;
 mod handle;
 mod immediate;
 mod line;
 mod status;
 
+pub use carried::{Carried, Parts};
 pub use frame::{
     Close, ControlMessage, Eager, Frame, Header, Notice, Open, Opened, Received, Resend, Want,
 };

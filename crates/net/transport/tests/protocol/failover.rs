@@ -290,6 +290,69 @@ fn one_peers_dead_rail_is_not_blamed_on_the_others() {
 }
 
 #[test]
+fn a_rail_that_has_just_come_back_is_flushed() {
+    each_world_that_fails_over(6, |rig| {
+        if !rig.profile.gpu {
+            return;
+        }
+        let [ends, _] = warm_pair(rig, 2);
+        cut(rig, 0, 1, Cut::Both);
+        exchange(rig, ends);
+        cut(rig, 0, 1, Cut::None);
+        while reports(rig, 0)[1].is_empty() {
+            rig.pass(TICK / 5);
+        }
+        // Only the sender may know yet, and with no tick the receiver cannot learn it.
+        let lent = rig.lend(ends.1, 64, Location::Cuda);
+        let flush = rig.engine(1).flush(ends.1.conn, &[lent.post(64, 0)]);
+        rig.wait((1, flush.unwrap().unwrap())).unwrap();
+        assert_eq!(rig.world.flushes()[..2], [1, 1]);
+        finish(rig, Vec::new());
+    });
+}
+
+#[test]
+fn an_abort_on_a_failing_rail_waits_for_the_fence_and_spares_its_siblings() {
+    each_world_that_fails_over(20, |rig| {
+        let [(sender, receiver), sibling] = warm_pair(rig, 2);
+        let ((_, target), (_, _source)) = (rig.recv(receiver, 90_001), rig.send(sender, 90_001));
+        (0..rig.rng.usize(..30)).for_each(|_| rig.pass(Duration::from_micros(10)));
+        let (host, rail) = (rig.nodes[0].host, rig.rng.u8(..2));
+        cut(rig, 0, rail, Cut::Both);
+        rig.world.reset_rail(host, rail);
+        rig.engine(0).withdraw(sender.conn, None).unwrap();
+        rig.engine(1).withdraw(receiver.conn, None).unwrap();
+        while !rig.engine(1).is_quiet(receiver.conn) {
+            rig.pass(Duration::from_millis(1));
+        }
+        rig.engine(1).close(receiver.conn).unwrap();
+        // From here on, the world panics if anything touches it.
+        drop(target);
+        cut(rig, 0, rail, Cut::None);
+        exchange(rig, sibling);
+        rig.close(sender);
+        rig.finish();
+    });
+}
+
+#[test]
+fn a_dead_nic_is_reported_by_each_link_that_has_left_it() {
+    each_world_that_fails_over(4, |rig| {
+        if rig.profile.port_per_peer {
+            return;
+        }
+        let ([ends, _], third) = (warm_pair(rig, 2), rig.node(2, Some(EAGER)));
+        rig.connect(0, third);
+        idle(rig, Duration::from_secs(1));
+        cut(rig, 0, 1, Cut::Both);
+        exchange(rig, ends);
+        idle(rig, Duration::from_secs(5));
+        assert_eq!([0, third].map(|it| reports(rig, it)[0].len()), [2, 1]);
+        finish(rig, Vec::new());
+    });
+}
+
+#[test]
 fn a_flush_outlasts_the_nic_that_it_reads_through() {
     each_world_that_fails_over(4, |rig| {
         if !rig.profile.gpu {
