@@ -322,13 +322,21 @@ fn an_abort_on_a_failing_rail_waits_for_the_fence_and_spares_its_siblings() {
         rig.world.reset_rail(host, rail);
         rig.engine(0).withdraw(sender.conn, None).unwrap();
         rig.engine(1).withdraw(receiver.conn, None).unwrap();
-        while !rig.engine(1).is_quiet(receiver.conn) {
-            rig.pass(Duration::from_millis(1));
+        // Packets are far quicker than the statuses that lead to the fence.
+        for polls in 1.. {
+            if rig.engine(1).is_quiet(receiver.conn) {
+                break;
+            }
+            (0..2).for_each(|node| _ = rig.engine(node).poll());
+            if polls % 200 == 0 {
+                rig.pass(TICK);
+            }
         }
         rig.engine(1).close(receiver.conn).unwrap();
         // From here on, the world panics if anything touches it.
         drop(target);
         cut(rig, 0, rail, Cut::None);
+        (0..200).for_each(|polls| _ = rig.engine(polls % 2).poll());
         exchange(rig, sibling);
         rig.close(sender);
         rig.finish();
