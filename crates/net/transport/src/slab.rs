@@ -30,6 +30,11 @@ impl Key {
         (self.0 as u32 & FIELD_MASK) as usize
     }
 
+    /// Its low 16 bits of index, under as many of generation.
+    pub(crate) const fn short(self) -> u32 {
+        ((self.0 >> FIELD_BITS) as u32) << u16::BITS | self.0 as u16 as u32
+    }
+
     const fn new(index: usize, generation: u32) -> Self {
         Self(((generation & FIELD_MASK) as u64) << FIELD_BITS | index as u64)
     }

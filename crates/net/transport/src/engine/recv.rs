@@ -142,7 +142,8 @@ impl Engine {
             conn: remote,
             msg,
             capacity: lent.buffer.len().min(MAX_MESSAGE) as u32,
-            landing: recv.landing.map_or(0, Key::bits),
+            landing: recv.landing.map_or(0, Key::short),
+            last_rail: self.links[link].rail_count() - 1,
             flags: flag(
                 ControlMessage::GPU,
                 lent.buffer.location() == Location::Cuda,

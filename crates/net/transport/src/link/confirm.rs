@@ -52,7 +52,7 @@ impl Links {
     pub(crate) fn on_confirmed(&mut self, key: Key, received: Received) {
         let link = &mut self.links[key];
         // It is gone if it was cancelled.
-        let Some(write) = take(&mut link.unconfirmed, received.landing) else {
+        let Some(write) = take(&mut link.unconfirmed, received.landing.into()) else {
             return;
         };
         let (outbound, leads, now) = (&mut self.writes[write], received.lead_ns, self.fabric.now());
@@ -78,7 +78,8 @@ impl Links {
         events: &mut Emitter,
     ) -> Result<(), Cause> {
         let (unconfirmed, rail) = (&self.links[key].unconfirmed, resend.rail);
-        let Some(write) = place(unconfirmed, resend.landing).map(|at| unconfirmed[at].1) else {
+        let Some(write) = place(unconfirmed, resend.landing.into()).map(|at| unconfirmed[at].1)
+        else {
             return Ok(());
         };
         for index in 0..self.writes[write].segments.len() {

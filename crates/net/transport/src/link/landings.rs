@@ -168,15 +168,16 @@ impl Links {
         notice: Notice,
         events: &mut Emitter,
     ) -> Result<(), Cause> {
-        let (landing, rail, len) = (Key::from_bits(notice.landing), notice.rail, notice.len);
+        let Notice { rail, len, .. } = notice;
         let own = self.links[key].rails.get(usize::from(rail));
         // Its segment was forgotten with that epoch, and is sent again.
         if len > 0 && own.is_some_and(|own| own.standing.epoch() != notice.epoch) {
             return Ok(());
         }
-        if self.landings.get(landing).is_none_or(|it| it.link != key) {
-            return Err(Cause::protocol("a notice names no open receive"));
-        }
+        let landing = self.landings.key_at((notice.landing as u16).into());
+        let landing =
+            landing.filter(|&it| it.short() == notice.landing && self.landings[it].link == key);
+        let landing = landing.ok_or_else(|| Cause::protocol("a notice names no open receive"))?;
         let part = match notice.landed {
             0 => Part::Stated { len },
             _ => Part::Whole { len },
@@ -242,7 +243,7 @@ impl Links {
                 .saturating_sub(tally.landed)
         };
         let received = Received {
-            landing: key.bits(),
+            landing: key.short(),
             lead_ns: tallies.map(|tally| lead(tally).as_nanos().try_into().unwrap_or(u32::MAX)),
         };
         let tick = self.confirming.add();
@@ -261,7 +262,7 @@ impl Links {
             landing.tallies[usize::from(rail)] = Tally::default();
             landing.half.take_if(|(own, _)| *own == rail);
             let resend = Resend {
-                landing: key.bits(),
+                landing: key.short(),
                 rail,
                 epoch,
             };

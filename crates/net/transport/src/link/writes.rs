@@ -163,7 +163,7 @@ impl Links {
             is_cancelled: false,
         });
         if needs_confirming {
-            link.unconfirmed.push_back((control.landing, write));
+            link.unconfirmed.push_back((control.landing.into(), write));
         }
         if size == 0 {
             self.write_nothing(write);

@@ -1,10 +1,11 @@
 //! Packets on the fabric: a [`Header`], then frames. A frame is a kind byte and its fields.
 
 use fabtrace_fabric::MAX_RAILS;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Carried, Malformed, check_version};
 
+const CONTROL_MESSAGE: u8 = 3;
 const CUT_SHORT: Malformed = Malformed::Damaged("a packet ends in mid-field");
 
 /// The start of every packet.
@@ -48,9 +49,14 @@ pub struct Opened {
 }
 
 /// Tells the sender where one message may be written.
+///
+/// Only the targets of the link's rails are sent. Its size matters: between network namespaces, a
+/// packet of 114 bytes adds a sixth to the latency of the write beside it, and one of 111 does not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct ControlMessage {
+    /// The link's last rail.
+    pub last_rail: u8,
     /// The connection, as the addressee names it.
     pub conn: u64,
     /// The message.
@@ -58,7 +64,7 @@ pub struct ControlMessage {
     /// The size of the buffer.
     pub capacity: u32,
     /// The receiver's name for the buffer. Its low 16 bits tell it from the others that are open.
-    pub landing: u64,
+    pub landing: u32,
     /// [`ControlMessage::GPU`] and [`ControlMessage::SILENT`].
     pub flags: u8,
     /// The buffer's address and key on each rail.
@@ -96,7 +102,7 @@ pub struct Want {
 #[repr(C, packed)]
 pub struct Notice {
     /// The buffer, from its control message.
-    pub landing: u64,
+    pub landing: u32,
     /// How many segments the message has.
     pub segments: u8,
     /// The segment's rail.
@@ -114,7 +120,7 @@ pub struct Notice {
 #[repr(C, packed)]
 pub struct Received {
     /// The buffer, from its control message.
-    pub landing: u64,
+    pub landing: u32,
     /// How long before the message was whole each rail had done its part, in nanoseconds.
     pub lead_ns: [u32; MAX_RAILS],
 }
@@ -124,7 +130,7 @@ pub struct Received {
 #[repr(C, packed)]
 pub struct Resend {
     /// The buffer, from its control message.
-    pub landing: u64,
+    pub landing: u32,
     /// The rail.
     pub rail: u8,
     /// The epoch.
@@ -178,8 +184,19 @@ impl Eager {
     pub const OVERHEAD: usize = Header::SIZE + 1 + size_of::<Self>();
 }
 
+/// How many bytes of a frame's `fields` are sent. `whole` is their size with every rail.
+#[inline(always)]
+fn sent_size(kind: u8, whole: usize, fields: &[u8]) -> usize {
+    match (kind, fields.first()) {
+        (CONTROL_MESSAGE, Some(&last_rail)) => {
+            whole - size_of::<[u64; 2]>() * (MAX_RAILS - 1).saturating_sub(last_rail.into())
+        }
+        _ => whole,
+    }
+}
+
 macro_rules! frames {
-    ($($kind:literal $name:ident,)+) => {
+    ($($kind:tt $name:ident,)+) => {
         /// One frame, without the payload that follows an [`Eager`].
         #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         pub enum Frame {
@@ -195,7 +212,7 @@ macro_rules! frames {
                     Self::$name(fields) => {
                         fields.write_to_prefix(rest).ok()?;
                         *kind = $kind;
-                        Some(1 + size_of::<$name>())
+                        Some(1 + sent_size($kind, size_of::<$name>(), rest))
                     }
                 )+}
             }
@@ -204,8 +221,11 @@ macro_rules! frames {
             #[inline]
             pub fn parse<'a>(bytes: &mut &'a [u8]) -> Result<(Self, &'a [u8]), Malformed> {
                 let (frame, rest) = match bytes.split_first().ok_or(CUT_SHORT)? {
-                    $(($kind, rest) => {
-                        let (fields, rest) = $name::read_from_prefix(rest).map_err(|_| CUT_SHORT)?;
+                    $((&$kind, rest) => {
+                        let size = sent_size($kind, size_of::<$name>(), rest);
+                        let (sent, rest) = rest.split_at_checked(size).ok_or(CUT_SHORT)?;
+                        let mut fields = $name::new_zeroed();
+                        fields.as_mut_bytes()[..size].copy_from_slice(sent);
                         (Self::$name(fields), rest)
                     })+
                     _ => return Err(Malformed::Damaged("a frame is of no known kind")),
@@ -222,7 +242,7 @@ macro_rules! frames {
 frames! {
     1 Open,
     2 Opened,
-    3 ControlMessage,
+    CONTROL_MESSAGE ControlMessage,
     4 Eager,
     5 Want,
     6 Notice,
