@@ -23,6 +23,8 @@ const MIN_GAIN: f64 = 1.08;
 /// The outcome stands for this long, and twice as long each time it is the same again.
 const FIRST_TERM: Duration = Duration::from_secs(10);
 const MAX_TERM: Duration = Duration::from_secs(160);
+/// A rail with eight times the latency of the others gives up a twelfth of its share in a window.
+const EASING: f64 = 0.04;
 /// Even the slowest rail carries a little, so that its recovery shows.
 const MIN_SHARE: f64 = 1.0 / 256.0;
 const MIN_SEGMENT: usize = 256;
@@ -69,6 +71,8 @@ impl RailSet {
 struct Meter {
     bytes: u64,
     busy: Duration,
+    /// The sum of each sample's own time.
+    waited: Duration,
     samples: u32,
     until: Duration,
 }
@@ -79,6 +83,7 @@ impl Meter {
         if counts {
             self.bytes += bytes as u64;
             self.busy += time.end.saturating_sub(time.start.max(self.until));
+            self.waited += time.end.saturating_sub(time.start);
             self.samples += 1;
         }
         self.until = self.until.max(time.end);
@@ -87,8 +92,16 @@ impl Meter {
     /// Its speed in bytes a second. A new window begins.
     fn take(&mut self) -> f64 {
         let speed = self.bytes as f64 / self.busy.as_secs_f64().max(1e-9);
-        (self.bytes, self.busy, self.samples) = (0, Duration::ZERO, 0);
+        *self = Self {
+            until: self.until,
+            ..Self::default()
+        };
         speed
+    }
+
+    /// How long a sample took on average, in seconds.
+    fn latency(&self) -> f64 {
+        self.waited.as_secs_f64().max(1e-9) / f64::from(self.samples.max(1))
     }
 }
 
@@ -250,6 +263,7 @@ impl Shares {
             return;
         }
         self.reviewed = now;
+        let latencies = self.meters.each_ref().map(Meter::latency);
         let (speeds, speed) = (self.meters.each_mut().map(Meter::take), self.whole.take());
         match self.mode {
             Mode::Equal { .. } if self.spread(speeds) < UNEVEN => self.proven = None,
@@ -268,7 +282,7 @@ impl Shares {
                 windows,
             } if windows < TRIAL_WINDOWS => {
                 let windows = windows + 1;
-                self.approach(speeds);
+                self.approach(speeds, latencies);
                 self.mode = Mode::Trying {
                     until,
                     even,
@@ -277,7 +291,7 @@ impl Shares {
             }
             Mode::Trying { even, .. } => self.conclude(speed, even, now),
             Mode::Unequal { even, .. } => {
-                self.approach(speeds);
+                self.approach(speeds, latencies);
                 self.prove(speed / even);
                 if self.spread(self.shares) < UNEVEN.sqrt() {
                     (self.proven, self.term) = (None, FIRST_TERM);
@@ -321,10 +335,12 @@ impl Shares {
     }
 
     /// Moves the shares halfway to the speeds. A delay that all rails have makes the less loaded
-    /// ones look slower than they are, but they are level only where the shares are right.
-    fn approach(&mut self, speeds: [f64; MAX_RAILS]) {
-        let halfway = std::array::from_fn(|rail| (self.shares[rail] * speeds[rail]).sqrt());
-        self.shares = self.normalised(halfway);
+    /// ones look slower than they are, and at worst all seem always busy. So a rail on which
+    /// segments queue gives up a little more.
+    fn approach(&mut self, speeds: [f64; MAX_RAILS], latencies: [f64; MAX_RAILS]) {
+        let halfway = |rail: usize| (self.shares[rail] * speeds[rail]).sqrt();
+        let eased = std::array::from_fn(|rail| halfway(rail) * latencies[rail].powf(-EASING));
+        self.shares = self.normalised(eased);
     }
 
     fn each(&self, values: [f64; MAX_RAILS]) -> impl Iterator<Item = f64> + Clone + use<> {

@@ -12,6 +12,7 @@ struct Model {
     /// Whether one CPU serves the rails in their order, so that only their sum matters.
     is_serial: bool,
     depth: usize,
+    delay: Duration,
     free: [Duration; MAX_RAILS],
     now: Duration,
 }
@@ -23,6 +24,7 @@ impl Model {
             speeds: megabytes.iter().map(|speed| speed * 1e6).collect(),
             is_serial: false,
             depth,
+            delay: Duration::from_micros(200),
             free: Default::default(),
             now: Duration::ZERO,
         }
@@ -40,7 +42,7 @@ impl Model {
                 let free = &mut self.free[if self.is_serial { 0 } else { at }];
                 let takes = Duration::from_secs_f64(range.len() as f64 / self.speeds[at]);
                 *free = self.now.max(*free) + takes;
-                let landed = *free + Duration::from_micros(200);
+                let landed = *free + self.delay;
                 (at as u8, range.len(), self.now..landed)
             };
             open.push_back((
@@ -75,6 +77,15 @@ fn unequal_rails_reach_nine_tenths_of_their_sum() {
         assert!(reached > 0.9, "{speeds:?} at depth {depth}: {reached}");
         assert!(model.shares.proven().unwrap().gain > 1.3);
     }
+}
+
+#[test]
+fn a_delay_as_long_as_a_message_takes_does_not_hide_the_slow_rail() {
+    let mut model = Model::new(&[120.0, 120.0, 120.0, 12.0], 8);
+    model.delay = Duration::from_millis(3);
+    model.run(5);
+    let reached = model.run(60);
+    assert!(reached > 0.9, "{reached}");
 }
 
 #[test]
