@@ -23,8 +23,11 @@ const MIN_GAIN: f64 = 1.08;
 /// The outcome stands for this long, and twice as long each time it is the same again.
 const FIRST_TERM: Duration = Duration::from_secs(10);
 const MAX_TERM: Duration = Duration::from_secs(160);
-/// A rail with eight times the latency of the others gives up a twelfth of its share in a window.
-const EASING: f64 = 0.04;
+/// How far towards the speeds the shares move in a window.
+const MIN_STRIDE: f64 = 0.02;
+const MAX_STRIDE: f64 = 0.5;
+/// A rail with eight times the latency of the others counts as a sixth slower.
+const EASING: f64 = 0.08;
 /// Even the slowest rail carries a little, so that its recovery shows.
 const MIN_SHARE: f64 = 1.0 / 256.0;
 const MIN_SEGMENT: usize = 256;
@@ -156,6 +159,9 @@ pub(super) struct Shares {
     term: Duration,
     rails: RailSet,
     shares: [f64; MAX_RAILS],
+    /// Which way each share last moved, and how far it went towards its aim.
+    course: [f64; MAX_RAILS],
+    stride: f64,
     proven: Option<Weights>,
     meters: [Meter; MAX_RAILS],
     whole: Meter,
@@ -173,6 +179,8 @@ impl Shares {
             term: FIRST_TERM,
             rails: RailSet::default(),
             shares: [0.0; _],
+            course: [0.0; _],
+            stride: MAX_STRIDE,
             proven: None,
             meters: Default::default(),
             whole: Meter::default(),
@@ -329,18 +337,27 @@ impl Shares {
 
     fn switch(&mut self, mode: Mode) {
         (self.mode, self.round) = (mode, self.round.wrapping_add(1));
+        (self.course, self.stride) = ([0.0; _], MAX_STRIDE);
         for meter in self.meters.iter_mut().chain([&mut self.whole]) {
             meter.take();
         }
     }
 
-    /// Moves the shares halfway to the speeds. A delay that all rails have makes the less loaded
-    /// ones look slower than they are, and at worst all seem always busy. So a rail on which
-    /// segments queue gives up a little more.
+    /// Moves the shares towards the speeds. A delay that all rails have makes the less loaded ones
+    /// look slower than they are, and at worst all seem always busy. So a rail on which segments
+    /// queue gives up a little more.
     fn approach(&mut self, speeds: [f64; MAX_RAILS], latencies: [f64; MAX_RAILS]) {
-        let halfway = |rail: usize| (self.shares[rail] * speeds[rail]).sqrt();
-        let eased = std::array::from_fn(|rail| halfway(rail) * latencies[rail].powf(-EASING));
-        self.shares = self.normalised(eased);
+        let eased = std::array::from_fn(|rail| speeds[rail] * latencies[rail].powf(-EASING));
+        let aims = self.normalised(eased);
+        let course: [f64; MAX_RAILS] = std::array::from_fn(|at| (aims[at] / self.shares[at]).ln());
+        // A shaper lets an idle rail burst, so that it looks far faster than it is. The shares then
+        // overshoot, and the stride must shrink.
+        let agreement = std::array::from_fn(|rail| course[rail] * self.course[rail]);
+        let is_reversal = self.each(agreement).sum::<f64>() < 0.0;
+        let stride = self.stride * if is_reversal { 0.5 } else { 1.25 };
+        (self.stride, self.course) = (stride.clamp(MIN_STRIDE, MAX_STRIDE), course);
+        let moved = |rail: usize| self.shares[rail] * (self.stride * course[rail]).exp();
+        self.shares = self.normalised(std::array::from_fn(moved));
     }
 
     fn each(&self, values: [f64; MAX_RAILS]) -> impl Iterator<Item = f64> + Clone + use<> {
