@@ -8,7 +8,7 @@ use crate::Timed;
 use crate::layout::choice;
 
 /// Busy CPUs alone can make unequal shares faster, though by less than this.
-const MIN_GAIN_PERCENT: u32 = 150;
+const MIN_GAIN_PERCENT: u32 = 125;
 /// A slow rail has at most this part of the other rails' average speed.
 const MAX_SLOW_SPEED: f64 = 0.6;
 

@@ -206,7 +206,15 @@ fn misuse_is_refused_at_once() {
     let (world, mut a, mut b) = pair(3);
     let (route, write) = (a.routes_to(&mut b)[1], a.write_of(0, &mut b, 1));
     let packet = a.fabric.packets(1, 8).unwrap().remove(0);
-    let sent = a.fabric.post_send(route, packet, 8, 0);
+    let sent = a.fabric.post_send(
+        Route {
+            port: PortId(99),
+            ..route
+        },
+        packet,
+        8,
+        0,
+    );
     assert!(matches!(sent, Err((Refusal::Failed(_), _))));
 
     a.fabric.deregister(a.region);

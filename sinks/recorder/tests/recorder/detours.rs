@@ -68,7 +68,7 @@ fn the_losses_of_one_rail_are_summed_in_one_entry() {
 
 #[test]
 fn a_slow_rail_is_remembered_after_mild_and_equal_shares() {
-    let mild = record([share(7, 300, 149), share(7, 0, 100)]);
+    let mild = record([share(7, 300, 124), share(7, 0, 100)]);
     assert!(!mild.has_detours());
     let changes = [(200, 250), (90, 500), (400, 110), (0, 100)];
     let slow = record(changes.map(|(permille, gain)| share(7, permille, gain)));

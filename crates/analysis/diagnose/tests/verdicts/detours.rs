@@ -415,7 +415,7 @@ fn shares_and_times_in_transit_give_one_finding() {
 #[test]
 fn mild_or_fleeting_shares_accuse_nobody() {
     let (mut scene, world) = job(5, 1);
-    scene.reweight(&NIC, 300, 149);
+    scene.reweight(&NIC, 300, 124);
     scene.work(&world, 20);
     assert_healthy(&scene.diagnose());
     scene.reweight(&NIC, 90, 500);

@@ -58,13 +58,16 @@ impl Links {
                 if cause.is_provisional() && has_time && !has_requests() {
                     return;
                 }
-                let (cause, port) = (cause.clone(), link.port);
+                let cause = cause.clone();
                 // A process that has ended starts no more writes, and its last ones have drained.
                 self.links[key].peer_cannot_write = cause.fault == Fault::PeerDied;
                 self.kill_link(key, cause);
-                if self.caps.port_per_peer {
-                    self.close_port(port, events);
-                }
+            }
+            // A tick after its death, so that its errors could still name its addresses.
+            Health::Dead { .. }
+                if self.caps.port_per_peer && self.ports.get(link.port).is_some() =>
+            {
+                self.close_port(link.port, events)
             }
             Health::Dead { .. } if link.conns == 0 && link.has_no_operations() => {
                 self.remove_link(key)

@@ -16,7 +16,7 @@ use crate::{ID_MASK, Key};
 /// A share is told again when it has grown or shrunk by this factor.
 const NOTABLE: f64 = 1.25;
 /// A gain of this much is worth a warning.
-const ALARMING_GAIN: f64 = 1.5;
+const ALARMING_GAIN: f64 = 1.25;
 
 /// The cause of a loss, where this end saw no operation fail or stand still.
 pub(super) const UNSEEN: &str = "it failed at the peer's end, or passes no trial";

@@ -17,6 +17,10 @@ const WINDOW: Duration = Duration::from_millis(100);
 const MIN_SAMPLES: u32 = 4;
 /// The ratio of the fastest rail to the slowest from which unequal shares are worth a try.
 const UNEVEN: f64 = 1.2;
+/// For how long, and for how many messages, that must hold. A diagnosis compares segments of like
+/// size, and has nothing else to go on until the gain is proven.
+const CONFIRM_FOR: Duration = Duration::from_secs(1);
+const CONFIRM_MESSAGES: u32 = 48;
 /// How many windows they get, and how much faster they must be in the last.
 const TRIAL_WINDOWS: u8 = 4;
 const MIN_GAIN: f64 = 1.08;
@@ -30,7 +34,6 @@ const MAX_STRIDE: f64 = 0.5;
 const EASING: f64 = 0.08;
 /// Even the slowest rail carries a little, so that its recovery shows.
 const MIN_SHARE: f64 = 1.0 / 256.0;
-const MIN_SEGMENT: usize = 256;
 
 /// Some of a link's rails.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -166,6 +169,8 @@ pub(super) struct Shares {
     meters: [Meter; MAX_RAILS],
     whole: Meter,
     reviewed: Duration,
+    /// Since when, and for how many messages, equal shares have shown unequal speeds.
+    uneven: Option<(Duration, u32)>,
 }
 
 impl Shares {
@@ -185,6 +190,7 @@ impl Shares {
             meters: Default::default(),
             whole: Meter::default(),
             reviewed: Duration::ZERO,
+            uneven: None,
         }
     }
 
@@ -227,8 +233,8 @@ impl Shares {
         rails.sort_unstable_by(|&a, &b| share(a).total_cmp(&share(b)));
         let (mut cut, mut start, fastest) = (Cut::new(), 0, rails.pop());
         for rail in rails {
-            let len = stripe::fit((size as f64 * share(rail)) as usize);
-            if len >= MIN_SEGMENT && start + len < size {
+            let len = stripe::fit(1.max((size as f64 * share(rail)) as usize));
+            if start + len < size {
                 cut.push((Some(rail), start..start + len));
                 start += len;
             }
@@ -271,12 +277,21 @@ impl Shares {
             return;
         }
         self.reviewed = now;
+        let messages = self.whole.samples;
         let latencies = self.meters.each_ref().map(Meter::latency);
         let (speeds, speed) = (self.meters.each_mut().map(Meter::take), self.whole.take());
         match self.mode {
-            Mode::Equal { .. } if self.spread(speeds) < UNEVEN => self.proven = None,
+            Mode::Equal { .. } if self.spread(speeds) < UNEVEN => {
+                (self.proven, self.uneven) = (None, None)
+            }
             Mode::Equal { until, speed: was } if now < until && speed > was / 2.0 => {}
             Mode::Equal { .. } => {
+                let (since, count) = self.uneven.get_or_insert((now, 0));
+                *count += messages;
+                let is_sure = now >= *since + CONFIRM_FOR && *count >= CONFIRM_MESSAGES;
+                if !is_sure && self.proven.is_none() {
+                    return;
+                }
                 self.shares = self.normalised(speeds);
                 self.switch(Mode::Trying {
                     until: now + FIRST_TERM,
@@ -337,7 +352,7 @@ impl Shares {
 
     fn switch(&mut self, mode: Mode) {
         (self.mode, self.round) = (mode, self.round.wrapping_add(1));
-        (self.course, self.stride) = ([0.0; _], MAX_STRIDE);
+        (self.course, self.stride, self.uneven) = ([0.0; _], MAX_STRIDE, None);
         for meter in self.meters.iter_mut().chain([&mut self.whole]) {
             meter.take();
         }

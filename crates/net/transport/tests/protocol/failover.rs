@@ -92,8 +92,7 @@ fn reports(rig: &mut Rig, node: usize) -> [Vec<u8>; 2] {
 
 fn carries(rig: &mut Rig, ends: (End, End), rail: u8) -> bool {
     let before = rig.events(ends.1.node).len();
-    // Large enough that even the smallest share of it is a segment.
-    rig.exchange(ends, 70_000);
+    exchange(rig, ends);
     let mut events = rig.events(ends.1.node)[before..].iter();
     events.any(|event| matches!(event, Event::RecvSegmentComplete(e) if e.rail == rail))
 }

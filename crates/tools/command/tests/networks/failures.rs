@@ -77,9 +77,18 @@ fn a_second_rail_that_never_worked_is_named_with_its_addresses() {
     on_each_libfabric(|new| {
         let Some((job, hosts)) = new(2) else { return };
         hosts.cut(&[1]);
+        let job = job.env("FABTRACE_FAILOVER", "off");
         let mut trial = Trial::start(job.env("FABTRACE_TIMEOUT", "3s"));
         let way = "on rail 1, from net1 (10.0.1.1) to 10.0.1.2:";
         trial.fails_with(0, &[way, "routes, firewalls"]);
         trial.fails_with(1, &["the peer reports: "]);
+
+        let Some((job, hosts)) = new(2) else { return };
+        hosts.cut(&[1]);
+        let warnings = Trial::start(job).succeeds().concat();
+        assert!(
+            warnings.contains("is lost, from net1 (10.0.1.2) to 10.0.1.1:"),
+            "{warnings}"
+        );
     });
 }

@@ -72,7 +72,7 @@ fn unequal_rails_reach_nine_tenths_of_their_sum() {
     ];
     for (speeds, depth) in cases.into_iter().flat_map(|it| [(it, 1), (it, 8)]) {
         let mut model = Model::new(speeds, depth);
-        model.run(3);
+        model.run(5);
         let reached = model.run(60);
         assert!(reached > 0.9, "{speeds:?} at depth {depth}: {reached}");
         assert!(model.shares.proven().unwrap().gain > 1.3);
