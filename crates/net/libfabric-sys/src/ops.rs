@@ -24,6 +24,8 @@ structs! {
     fi_ops_fabric {
         size: usize,
         domain: Open<fid_fabric, fi_info, fid_domain>,
+        passive_ep: Unused,
+        eq_open: Open<fid_fabric, fi_eq_attr, fid_eq>,
     }
     fi_ops_domain {
         size: usize,
@@ -45,6 +47,11 @@ structs! {
         insertsvc: Unused,
         insertsym: Unused,
         remove: unsafe extern "C" fn(*mut fid_av, *mut u64, usize, u64) -> c_int,
+    }
+    fi_ops_eq {
+        size: usize,
+        read: Unused,
+        readerr: unsafe extern "C" fn(*mut fid_eq, *mut fi_eq_err_entry, u64) -> isize,
     }
     fi_ops_cq {
         size: usize,

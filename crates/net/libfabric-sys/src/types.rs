@@ -25,6 +25,10 @@ structs! {
         fid: fid,
         ops: *const fi_ops_av,
     }
+    fid_eq {
+        fid: fid,
+        ops: *const fi_ops_eq,
+    }
     fid_cq {
         fid: fid,
         ops: *const fi_ops_cq,
@@ -134,6 +138,22 @@ structs! {
         name: *const c_char,
         map_addr: *mut c_void,
         flags: u64,
+    }
+    fi_eq_attr {
+        size: usize,
+        flags: u64,
+        wait_obj: u32,
+        signaling_vector: c_int,
+        wait_set: *mut c_void,
+    }
+    fi_eq_err_entry {
+        fid: *mut fid,
+        context: *mut c_void,
+        data: u64,
+        err: c_int,
+        prov_errno: c_int,
+        err_data: *mut c_void,
+        err_data_size: usize,
     }
     fi_cq_attr {
         size: usize,

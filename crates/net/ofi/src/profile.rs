@@ -38,7 +38,7 @@ impl Profile {
             return Ok(profile);
         }
         signals::preserved(|| {
-            let rail = Rail::open(nics[0].info.with_traffic_class(None)?, quirks.queue_size)?;
+            let rail = Rail::open(nics[0].info.with_traffic_class(None)?, quirks)?;
             let endpoint = rail.endpoint(0)?;
             if hmem {
                 profile.hmem = forbid_cuda_calls(&endpoint, quirks);

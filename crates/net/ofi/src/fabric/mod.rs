@@ -39,6 +39,8 @@ pub(crate) struct OfiFabric {
     /// The only port of a provider with costly ones, until it is asked for. It is opened first
     /// because registrations may have to be bound to it.
     unclaimed: Option<PortId>,
+    /// Counts round.
+    polls: u8,
     caps: Caps,
     profile: Profile,
     gpu: GpuPath,
@@ -97,7 +99,7 @@ impl OfiFabric {
             spare_first_rail: false,
             renews_endpoints: regions.outlive_endpoints(),
         };
-        let open = |info| Rail::open(info, profile.quirks.queue_size);
+        let open = |info| Rail::open(info, profile.quirks);
         let mut fabric = Self {
             ports: Slab::new(),
             regions,
@@ -106,6 +108,7 @@ impl OfiFabric {
             scratch: None,
             rails: signals::preserved(|| infos.into_iter().map(open).collect::<Result<_, _>>())?,
             unclaimed: None,
+            polls: 0,
             caps,
             profile,
             gpu,
@@ -244,6 +247,15 @@ impl OfiFabric {
                 Ok(())
             }
             Err(refusal) => Err((refusal, packet)),
+        }
+    }
+
+    /// Empties the event queues. Their errors fail nothing, so this is seldom needed.
+    #[cold]
+    fn read_events(&self, out: &mut Vec<Completion>) {
+        for events in self.rails.iter().filter_map(|rail| rail.events.as_ref()) {
+            let errors = std::iter::from_fn(|| events.read_error());
+            out.extend(errors.map(|error| Completion::Stray(error.into())));
         }
     }
 
@@ -484,6 +496,10 @@ impl Fabric for OfiFabric {
     }
 
     fn poll(&mut self, out: &mut Vec<Completion>) {
+        self.polls = self.polls.wrapping_add(1);
+        if self.polls == 0 {
+            self.read_events(out);
+        }
         for (index, rail) in (0..).zip(&self.rails) {
             rail.queue
                 .read(|entry| self.operations.complete(index, entry, out));

@@ -6,13 +6,16 @@ use std::rc::Rc;
 
 use fabtrace_fabric::{Address, Error};
 
-use crate::raw::{AddressVector, CompletionQueue, Domain, Endpoint, Info};
+use crate::quirks::Quirks;
+use crate::raw::{AddressVector, CompletionQueue, Domain, Endpoint, EventQueue, Info};
 
 /// A domain with the queue and the address vector that all its endpoints share.
 #[derive(Debug)]
 pub(crate) struct Rail {
     pub(super) domain: Rc<Domain>,
     pub(super) queue: Rc<CompletionQueue>,
+    /// Only for a provider that has errors of its own making.
+    pub(super) events: Option<Rc<EventQueue>>,
     vector: Rc<AddressVector>,
     /// Providers disagree on what inserting an address twice means, so the uses are counted here.
     known: HashMap<Address, Known>,
@@ -25,10 +28,13 @@ struct Known {
 }
 
 impl Rail {
-    pub(crate) fn open(info: Info, queue_size: usize) -> Result<Self, Error> {
+    pub(crate) fn open(info: Info, quirks: &Quirks) -> Result<Self, Error> {
         let domain = Domain::open(info)?;
         Ok(Self {
-            queue: CompletionQueue::open(&domain, queue_size)?,
+            queue: CompletionQueue::open(&domain, quirks.queue_size)?,
+            events: (quirks.may_emulate_writes)
+                .then(|| EventQueue::open(&domain))
+                .transpose()?,
             vector: AddressVector::open(&domain)?,
             known: HashMap::new(),
             domain,
@@ -37,7 +43,13 @@ impl Rail {
 
     /// A new endpoint, not yet enabled. On tcp it listens on `port`, unless that is 0.
     pub(crate) fn endpoint(&self, port: u16) -> Result<Endpoint, Error> {
-        Endpoint::open(&self.domain, port, &self.queue, &self.vector)
+        Endpoint::open(
+            &self.domain,
+            port,
+            &self.queue,
+            self.events.as_ref(),
+            &self.vector,
+        )
     }
 
     /// The handle of `address`, which is valid until the matching [`Self::forget`].

@@ -15,7 +15,7 @@ use crate::gpu::cuda::CuDevice;
 #[derive(Debug)]
 pub(crate) struct Domain {
     pub(super) object: Object<sys::fid_domain>,
-    _fabric: Object<sys::fid_fabric>,
+    pub(super) fabric: Object<sys::fid_fabric>,
     pub(crate) info: Info,
 }
 
@@ -35,7 +35,7 @@ impl Domain {
         };
         Ok(Rc::new(Self {
             object,
-            _fabric: fabric,
+            fabric,
             info,
         }))
     }

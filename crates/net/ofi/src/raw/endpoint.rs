@@ -8,7 +8,7 @@ use fabtrace_fabric::{Address, Error, MAX_ADDRESS, Refusal, Remote};
 use libfabric_sys as sys;
 
 use super::object::Object;
-use super::{AddressVector, CompletionQueue, Domain};
+use super::{AddressVector, CompletionQueue, Domain, EventQueue};
 
 /// This process's side of a transfer.
 ///
@@ -27,6 +27,7 @@ pub(crate) struct Local {
 pub(crate) struct Endpoint {
     pub(super) object: Object<sys::fid_ep>,
     _queue: Rc<CompletionQueue>,
+    _events: Option<Rc<EventQueue>>,
     _peers: Rc<AddressVector>,
     _domain: Rc<Domain>,
 }
@@ -38,6 +39,7 @@ impl Endpoint {
         domain: &Rc<Domain>,
         port: u16,
         queue: &Rc<CompletionQueue>,
+        events: Option<&Rc<EventQueue>>,
         peers: &Rc<AddressVector>,
     ) -> Result<Self, Error> {
         let own = &domain.info;
@@ -50,11 +52,15 @@ impl Endpoint {
             let object = domain.child("fi_endpoint", |ops| ops.endpoint, info.as_raw())?;
             object.bind("fi_ep_bind", &queue.object, sys::FI_SEND | sys::FI_RECV)?;
             object.bind("fi_ep_bind", &peers.object, 0)?;
+            if let Some(events) = events {
+                object.bind("fi_ep_bind", &events.object, 0)?;
+            }
             object
         };
         Ok(Self {
             object,
             _queue: Rc::clone(queue),
+            _events: events.cloned(),
             _peers: Rc::clone(peers),
             _domain: Rc::clone(domain),
         })

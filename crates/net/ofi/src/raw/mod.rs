@@ -5,6 +5,7 @@
 
 mod domain;
 mod endpoint;
+mod events;
 mod info;
 mod library;
 mod object;
@@ -13,6 +14,7 @@ pub(crate) mod signals;
 
 pub(crate) use domain::{AddressVector, Domain, MemoryRegion, Registration};
 pub(crate) use endpoint::{Endpoint, Local};
+pub(crate) use events::EventQueue;
 pub(crate) use info::{Hints, Info};
 pub(crate) use library::Library;
 pub use library::Version;
