@@ -20,6 +20,8 @@ const PATIENCE: Duration = Duration::from_millis(600);
 /// The same before its first delivery, on an endpoint of the link's own and on a shared one. All
 /// the ranks of a job connect at once, and renewing a shared endpoint would set them all back.
 const FIRST_PATIENCE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+/// A shared endpoint is renewed once a link has this many trials on it that have never ended.
+const MAX_TRIALS: u32 = 3;
 /// How long the first rail must have worked again before packets go back to it.
 const RETURN_AFTER: Duration = Duration::from_secs(10);
 
@@ -251,7 +253,8 @@ impl Links {
         let facts = Facts {
             is_ready: self.endpoint(key, rail)?.is_ready(),
             is_drained: self.links[key].watch.rails[usize::from(rail)].is_drained(),
-            is_own: self.caps.port_per_peer,
+            needs_renewal: self.caps.port_per_peer
+                || self.links[key].rail(rail).trials >= MAX_TRIALS,
         };
         self.links[key]
             .rail_mut(rail)

@@ -21,8 +21,8 @@ const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
 const TRIAL_PAUSE: Duration = Duration::from_millis(500);
 /// A rail that was left for no fault of its own counts as lost if it is not back after this long.
 const MAX_MISSED: Duration = Duration::from_secs(3);
-/// Trials start afresh this often, with a new route, and a new endpoint where that is the link's
-/// own. TCP waits ever longer to resend, and rxm does not try a failed connection again.
+/// Trials start afresh this often. TCP waits ever longer to resend, rxm does not try a failed
+/// connection again, and efa may never end a write whose packets failed.
 const TRIAL_LIMIT: Duration = Duration::from_millis(2500);
 
 /// What a standing needs to know of the rest of the link.
@@ -32,8 +32,8 @@ pub(super) struct Facts {
     pub(super) is_drained: bool,
     /// The endpoint is open, and not about to be renewed.
     pub(super) is_ready: bool,
-    /// No other link uses the endpoint.
-    pub(super) is_own: bool,
+    /// If trials have failed, a new endpoint is worth its cost.
+    pub(super) needs_renewal: bool,
 }
 
 /// What the link is to do. All but `Try` change what the peer is told.
@@ -259,12 +259,11 @@ impl Standing {
             (self.failures, self.resume) = (self.failures - 1, Some(now));
         }
         let is_due = self.resume.is_some_and(|resume| now >= resume);
-        let can_restart = facts.is_own || self.resume.is_some();
         let (phase, step) = match (self.own.phase, theirs) {
             (Leaving, _) => return self.step_out(facts, now),
             (Out, _) if is_due && facts.is_ready => (Offered, Step::Offer),
             (Offered, Offered | Trying | Passed) => (Trying, Step::Meet),
-            (Trying, Trying | Passed) if can_restart && now >= self.since + TRIAL_LIMIT => {
+            (Trying, Trying | Passed) if now >= self.since + TRIAL_LIMIT => {
                 self.leave(None, now);
                 return Some(Step::Tell);
             }
@@ -301,7 +300,7 @@ impl Standing {
         let is_over =
             has_moved_on || (own.drained && theirs.drained) || (own.closed && theirs.closed);
         let is_late = !is_over && now >= *self.both_left.get_or_insert(now) + DRAIN_LIMIT;
-        let is_suspect = own.fault.is_some() || (facts.is_own && !self.was_in_use);
+        let is_suspect = own.fault.is_some() || (facts.needs_renewal && !self.was_in_use);
         if (is_late || is_suspect) && !own.closed && !std::mem::replace(&mut self.has_asked, true) {
             return Some(Step::Renew);
         }
@@ -362,7 +361,7 @@ mod tests {
                 let facts = Facts {
                     is_drained: !self.in_flight[me],
                     is_ready: true,
-                    is_own: true,
+                    needs_renewal: true,
                 };
                 while let Some(step) = end.step(facts, self.now) {
                     match step {
@@ -440,7 +439,7 @@ mod tests {
         let facts = Facts {
             is_drained: false,
             is_ready: true,
-            is_own: true,
+            needs_renewal: true,
         };
         end.leave(Some(Fault::Fabric), Duration::ZERO);
         assert_eq!(end.step(facts, Duration::from_secs(3600)), None);
