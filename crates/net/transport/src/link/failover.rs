@@ -20,8 +20,8 @@ const PATIENCE: Duration = Duration::from_millis(600);
 /// The same before its first delivery, on an endpoint of the link's own and on a shared one. All
 /// the ranks of a job connect at once, and renewing a shared endpoint would set them all back.
 const FIRST_PATIENCE: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
-/// A shared endpoint is renewed once a link has this many trials on it that have never ended.
-const MAX_TRIALS: u32 = 3;
+/// A shared endpoint is renewed once trials have neither landed nor failed in this many epochs.
+const MAX_SILENT_EPOCHS: u32 = 2;
 /// How long the first rail must have worked again before packets go back to it.
 const RETURN_AFTER: Duration = Duration::from_secs(10);
 
@@ -254,7 +254,7 @@ impl Links {
             is_ready: self.endpoint(key, rail)?.is_ready(),
             is_drained: self.links[key].watch.rails[usize::from(rail)].is_drained(),
             needs_renewal: self.caps.port_per_peer
-                || self.links[key].rail(rail).trials >= MAX_TRIALS,
+                || self.links[key].rail(rail).silent_epochs >= MAX_SILENT_EPOCHS,
         };
         self.links[key]
             .rail_mut(rail)
@@ -269,6 +269,7 @@ impl Links {
             Step::Renew => self.ports[link.port].endpoints[usize::from(rail)].ask_for_renewal(now),
             Step::End { epoch, fence } => {
                 link.watch.rails[usize::from(rail)].begin_epoch();
+                link.rail_mut(rail).silent_epochs += 1;
                 if link.inbox_rail == rail {
                     link.inbox = InboxState::Homeless;
                 }
@@ -288,6 +289,7 @@ impl Links {
             }
             Step::Try => {
                 if let Err(refusal) = self.write_trial(key, rail) {
+                    tracing::trace!("rail {rail} takes no trial: {refusal:?}");
                     let standing = &mut self.links[key].rail_mut(rail).standing;
                     let has_landed = (refusal != Refusal::Busy).then_some(false);
                     standing.on_trial(standing.epoch(), has_landed, now);
@@ -307,7 +309,12 @@ impl Links {
     /// Writes a whole packet to the peer's scratch memory, which completes only by landing.
     fn write_trial(&mut self, key: Key, rail: u8) -> Result<(), Refusal> {
         let link = &mut self.links[key];
-        let (Some(peer), Some(route)) = (&link.peer, link.rail(rail).route()) else {
+        // Trials to a dead NIC must not fill a queue that other links share.
+        let route = link
+            .rail(rail)
+            .route()
+            .filter(|_| link.rail(rail).trials == 0);
+        let (Some(peer), Some(route)) = (&link.peer, route) else {
             return Err(Refusal::Busy);
         };
         let (len, [address, key_on_rail]) = (
@@ -340,7 +347,7 @@ impl Links {
             return;
         };
         let own = link.rail_mut(rail);
-        own.trials -= 1;
+        (own.trials, own.silent_epochs) = (own.trials - 1, 0);
         own.standing.on_trial(epoch, Some(has_landed), self.now);
         if has_landed {
             link.watch.rails[usize::from(rail)].deliver();

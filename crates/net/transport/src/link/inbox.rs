@@ -121,6 +121,7 @@ impl Links {
             }
             (Some(Op::Trial { link, rail, epoch }), Some(packet)) => {
                 self.pool.put(packet);
+                tracing::debug!("a trial on rail {rail} has ended: {result:?}");
                 self.on_trial_done(link, rail, epoch, result.is_ok());
             }
             _ => self.warn_stray(format_args!("the provider completed an operation twice")),

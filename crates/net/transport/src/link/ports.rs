@@ -200,7 +200,8 @@ impl Links {
             }
         }
         for &key in links {
-            self.links[key].rail_mut(rail).route = None;
+            let own = self.links[key].rail_mut(rail);
+            (own.route, own.silent_epochs) = (None, 0);
             self.interrupt_errands(key, rail);
             self.post_work(key, events);
             let link = &mut self.links[key];

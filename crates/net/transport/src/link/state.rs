@@ -79,6 +79,8 @@ pub(super) struct Rail {
     pub(super) errands: VecDeque<(Errand, Option<Packet>)>,
     /// Trials that the fabric has, of any epoch.
     pub(super) trials: u32,
+    /// How many epochs in a row have ended with no trial's end, on the present endpoint.
+    pub(super) silent_epochs: u32,
     /// How it last failed, if this end saw that.
     pub(super) cause: Option<Cause>,
 }
@@ -91,6 +93,7 @@ impl Rail {
             pieces: VecDeque::new(),
             errands: VecDeque::new(),
             trials: 0,
+            silent_epochs: 0,
             cause: None,
         }
     }

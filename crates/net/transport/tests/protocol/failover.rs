@@ -283,7 +283,13 @@ fn one_peers_dead_rail_is_not_blamed_on_the_others() {
         while !streams.iter().all(|stream| stream.is_done(rig)) {
             step(rig, &mut streams, 8);
         }
-        assert!(bystanders.iter().all(|&ends| carries(rig, ends, rail)));
+        // Now and then they leave it for a moment, while a shared endpoint is renewed.
+        for ends in bystanders {
+            assert!((0..3).any(|_| {
+                idle(rig, Duration::from_millis(700));
+                carries(rig, ends, rail)
+            }));
+        }
         finish(rig, streams);
     });
 }
