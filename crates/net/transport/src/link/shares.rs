@@ -115,18 +115,17 @@ impl Meter {
 #[derive(Debug, Clone, Copy)]
 enum Mode {
     /// Unequal shares are not tried before `until`, unless the speed falls to half of `speed`.
-    Equal {
-        until: Duration,
-        speed: f64,
-    },
+    Equal { until: Duration, speed: f64 },
     Trying {
         until: Duration,
         even: f64,
         windows: u8,
     },
+    /// `spread` is that of the shares when they gave `gain`.
     Unequal {
         until: Duration,
-        even: f64,
+        gain: f64,
+        spread: f64,
     },
 }
 
@@ -165,6 +164,9 @@ pub(super) struct Shares {
     /// Which way each share last moved, and how far it went towards its aim.
     course: [f64; MAX_RAILS],
     stride: f64,
+    /// What the last trial gained, if it paid. It takes two in a row to prove the shares, since a
+    /// link's speed also changes for other reasons.
+    last_gain: Option<f64>,
     proven: Option<Weights>,
     meters: [Meter; MAX_RAILS],
     whole: Meter,
@@ -186,6 +188,7 @@ impl Shares {
             shares: [0.0; _],
             course: [0.0; _],
             stride: MAX_STRIDE,
+            last_gain: None,
             proven: None,
             meters: Default::default(),
             whole: Meter::default(),
@@ -263,8 +266,8 @@ impl Shares {
     /// Adjusts the shares of `rails` to what has been measured. Call it at every tick.
     pub(super) fn review(&mut self, rails: RailSet, now: Duration) {
         if rails != self.rails {
-            (self.rails, self.proven, self.term) = (rails, None, FIRST_TERM);
-            return self.switch(Mode::FRESH);
+            (self.rails, self.term) = (rails, FIRST_TERM);
+            return self.give_up(Mode::FRESH);
         }
         if let Mode::Trying { until, .. } | Mode::Unequal { until, .. } = self.mode
             && now >= until
@@ -282,14 +285,14 @@ impl Shares {
         let (speeds, speed) = (self.meters.each_mut().map(Meter::take), self.whole.take());
         match self.mode {
             Mode::Equal { .. } if self.spread(speeds) < UNEVEN => {
-                (self.proven, self.uneven) = (None, None)
+                (self.proven, self.last_gain, self.uneven) = (None, None, None)
             }
             Mode::Equal { until, speed: was } if now < until && speed > was / 2.0 => {}
             Mode::Equal { .. } => {
                 let (since, count) = self.uneven.get_or_insert((now, 0));
                 *count += messages;
                 let is_sure = now >= *since + CONFIRM_FOR && *count >= CONFIRM_MESSAGES;
-                if !is_sure && self.proven.is_none() {
+                if !is_sure && self.proven.is_none() && self.last_gain.is_none() {
                     return;
                 }
                 self.shares = self.normalised(speeds);
@@ -313,11 +316,15 @@ impl Shares {
                 };
             }
             Mode::Trying { even, .. } => self.conclude(speed, even, now),
-            Mode::Unequal { even, .. } => {
+            Mode::Unequal { gain, spread, .. } => {
                 self.approach(speeds, latencies);
-                self.prove(speed / even);
+                self.prove(gain);
                 if self.spread(self.shares) < UNEVEN.sqrt() {
-                    (self.proven, self.term) = (None, FIRST_TERM);
+                    self.term = FIRST_TERM;
+                    self.give_up(Mode::FRESH);
+                } else if self.spread(self.shares) > 2.0 * spread {
+                    // The rail has got worse, and the gain is out of date.
+                    self.last_gain = None;
                     self.switch(Mode::FRESH);
                 }
             }
@@ -325,20 +332,36 @@ impl Shares {
     }
 
     fn conclude(&mut self, speed: f64, even: f64, now: Duration) {
-        let pays = speed >= MIN_GAIN * even;
-        if pays && self.proven.is_none() {
+        let (gain, spread) = (speed / even, self.spread(self.shares));
+        let before = self.last_gain.replace(gain);
+        if gain >= MIN_GAIN && before.is_none() {
+            return self.switch(Mode::FRESH);
+        }
+        if gain >= MIN_GAIN && self.proven.is_none() {
             self.term = FIRST_TERM;
         }
         let until = now + self.term;
         self.term = MAX_TERM.min(2 * self.term);
-        if pays {
-            self.mode = Mode::Unequal { until, even };
-            self.prove(speed / even);
-        } else {
-            self.proven = None;
-            let speed = speed.max(even);
-            self.switch(Mode::Equal { until, speed });
+        match before.filter(|_| gain >= MIN_GAIN) {
+            Some(before) => {
+                let gain = gain.min(before);
+                self.mode = Mode::Unequal {
+                    until,
+                    gain,
+                    spread,
+                };
+                self.prove(gain);
+            }
+            None => self.give_up(Mode::Equal {
+                until,
+                speed: speed.max(even),
+            }),
         }
+    }
+
+    fn give_up(&mut self, mode: Mode) {
+        (self.proven, self.last_gain) = (None, None);
+        self.switch(mode);
     }
 
     fn prove(&mut self, gain: f64) {

@@ -32,9 +32,13 @@ impl Model {
 
     /// Sends for a while, and returns the speed as a part of the rails' sum.
     fn run(&mut self, seconds: u64) -> f64 {
+        self.run_for(Duration::from_secs(seconds))
+    }
+
+    fn run_for(&mut self, time: Duration) -> f64 {
         let (began, rails) = (self.now, RailSet::of(self.speeds.iter().map(|_| true)));
         let (mut open, mut bytes) = (VecDeque::new(), 0);
-        while self.now < began + Duration::from_secs(seconds) {
+        while self.now < began + time {
             let mut cut = self.shares.cut(SIZE, rails);
             cut.sort_by_key(|segment| segment.0);
             let time = |(rail, range): (Option<u8>, Range<usize>)| {
@@ -108,6 +112,29 @@ fn a_rail_that_only_waits_for_the_cpu_is_never_called_slow() {
             assert_eq!(model.shares.proven(), None);
         }
     }
+}
+
+#[test]
+fn a_cpu_that_gets_faster_during_a_trial_proves_nothing() {
+    let mut model = Model::new(&[500.0; 2], 1);
+    model.is_serial = true;
+    while !matches!(model.shares.mode, Mode::Trying { .. }) {
+        model.run_for(WINDOW / 2);
+    }
+    model.speeds.fill(1e9);
+    for _ in 0..100 {
+        model.run_for(WINDOW);
+        assert_eq!(model.shares.proven(), None);
+    }
+}
+
+#[test]
+fn a_rail_that_gets_worse_has_its_gain_measured_again() {
+    let mut model = Model::new(&[120.0, 85.0], 8);
+    model.run(100);
+    model.speeds[1] = 12e6;
+    model.run(5);
+    assert!(model.shares.proven().unwrap().gain > 4.0);
 }
 
 #[test]
