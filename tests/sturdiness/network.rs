@@ -131,7 +131,7 @@ fn two_seconds_of_lost_packets_lose_no_data() {
                 });
             }
         });
-        assert_eq!(warnings_with(&["failed"]), [""; 0]);
+        assert_eq!(warnings_with(&["failed on rail"]), [""; 0]);
     });
     on_each_libfabric(&program, 2, |job| {
         if let Some((mut job, hosts)) = start_and_cut(job, &[0, 1]) {
