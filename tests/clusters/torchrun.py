@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 from torch import distributed as dist
@@ -40,8 +41,11 @@ def train(rank, size):
 
 
 def end_ranks(*_):
+    """Ends the ranks and, as torchrun does, waits for them."""
     for child in children:
-        os.kill(child, signal.SIGTERM)
+        with suppress(ProcessLookupError, ChildProcessError):
+            os.kill(child, signal.SIGTERM)
+            os.waitpid(child, 0)
     sys.exit(1)
 
 
