@@ -136,7 +136,9 @@ def check(entries):
     time.sleep(3)
     cancel(job)
     time.sleep(15)
-    assert "Ended while healthy" in Path(f"slurm-{job}.out").read_text()
+    # scancel signals `run` and the ranks at once, so a record is of just before or after its end.
+    output = Path(f"slurm-{job}.out").read_text()
+    assert len(re.findall(r"^(Healthy|Ended while healthy): ", output, re.M)) == 1, output
     assert len(logged("raised")) == 2, logged("raised")
     assert "cannot find the hosts of Slurm job 99" in sh("fabtrace diagnose --slurm 99", False)
 
