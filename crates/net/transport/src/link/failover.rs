@@ -313,7 +313,7 @@ impl Links {
         let route = link
             .rail(rail)
             .route()
-            .filter(|_| link.rail(rail).trials == 0);
+            .filter(|_| !link.rail(rail).has_trial);
         let (Some(peer), Some(route)) = (&link.peer, route) else {
             return Err(Refusal::Busy);
         };
@@ -334,7 +334,7 @@ impl Links {
             epoch: link.rail(rail).standing.epoch(),
         });
         let posted = (self.fabric).post_place(route, packet, 0..len, target, op.bits());
-        link.rail_mut(rail).trials += u32::from(posted.is_ok());
+        link.rail_mut(rail).has_trial = posted.is_ok();
         posted.map_err(|(refusal, packet)| {
             self.ops.remove(op);
             self.pool.put(packet);
@@ -347,7 +347,7 @@ impl Links {
             return;
         };
         let own = link.rail_mut(rail);
-        (own.trials, own.silent_epochs) = (own.trials - 1, 0);
+        (own.has_trial, own.silent_epochs) = (false, 0);
         own.standing.on_trial(epoch, Some(has_landed), self.now);
         if has_landed {
             link.watch.rails[usize::from(rail)].deliver();

@@ -294,7 +294,7 @@ impl Links {
             .route
             .as_ref()
             .is_some_and(|(_, known)| known == address);
-        if is_known && (self.caps.port_per_peer || own.trials > 0) {
+        if is_known && (self.caps.port_per_peer || own.has_trial) {
             return Ok(());
         }
         own.forget_route(&mut *self.fabric);

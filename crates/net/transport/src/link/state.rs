@@ -77,8 +77,8 @@ pub(super) struct Rail {
     /// What waits for room in the fabric.
     pub(super) pieces: VecDeque<Piece>,
     pub(super) errands: VecDeque<(Errand, Option<Packet>)>,
-    /// Trials that the fabric has, of any epoch.
-    pub(super) trials: u32,
+    /// Whether the fabric has a trial, of any epoch.
+    pub(super) has_trial: bool,
     /// How many epochs in a row have ended with no trial's end, on the present endpoint.
     pub(super) silent_epochs: u32,
     /// How it last failed, if this end saw that.
@@ -92,7 +92,7 @@ impl Rail {
             route: None,
             pieces: VecDeque::new(),
             errands: VecDeque::new(),
-            trials: 0,
+            has_trial: false,
             silent_epochs: 0,
             cause: None,
         }
@@ -105,7 +105,7 @@ impl Rail {
 
     /// A route that a trial still uses is left to go with its endpoint.
     pub(super) fn forget_route(&mut self, fabric: &mut dyn Fabric) {
-        if let Some((route, _)) = self.route.take().filter(|_| self.trials == 0) {
+        if let Some((route, _)) = self.route.take().filter(|_| !self.has_trial) {
             fabric.remove_peer(route);
         }
     }
