@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int};
+use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicI32;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use fabtrace_guest::lock;
-use fabtrace_profiler::{Profiler, Start, decode};
+use fabtrace_profiler::{Profiler, Release, Start, decode};
 use nccl_abi::profiler::{
-    DescriptorV4, DescriptorV5, Handle, ProfilerV4, ProfilerV5, ProfilerV6, StateArgs,
+    DescriptorV4, DescriptorV5, DescriptorV8, Handle, ProfilerV4, ProfilerV5, ProfilerV6,
+    ProfilerV7, ProfilerV8, Stamped, StateArgs,
 };
 use nccl_abi::{Logger, NcclResult};
 
@@ -32,7 +34,7 @@ pub static ncclProfiler_v4: ProfilerV4 = ProfilerV4 {
 #[unsafe(no_mangle)]
 pub static ncclProfiler_v5: ProfilerV5 = ProfilerV5 {
     name: NAME,
-    init: init_v5,
+    init: init_v5::<0>,
     start_event: start_v5,
     stop_event,
     record_event_state,
@@ -42,6 +44,24 @@ pub static ncclProfiler_v5: ProfilerV5 = ProfilerV5 {
 /// The profiler, as NCCL 2.29 knows it.
 #[unsafe(no_mangle)]
 pub static ncclProfiler_v6: ProfilerV6 = ncclProfiler_v5;
+
+/// The profiler, as NCCL 2.31 knows it.
+#[unsafe(no_mangle)]
+pub static ncclProfiler_v7: ProfilerV7 = ProfilerV7 {
+    init: init_v5::<{ Release::OF_V7.0 }>,
+    ..ncclProfiler_v5
+};
+
+/// The profiler, as NCCL 2.32.6 knows it.
+#[unsafe(no_mangle)]
+pub static ncclProfiler_v8: ProfilerV8 = ProfilerV8 {
+    name: NAME,
+    init: init_v8,
+    start_event: start_v8,
+    stop_event: stop_v8,
+    record_event_state: record_state_v8,
+    finalize,
+};
 
 static PROFILER: OnceLock<Arc<Profiler>> = OnceLock::new();
 /// Each context keeps the sinks going, since the net half may not be in use.
@@ -68,10 +88,27 @@ unsafe extern "C" fn init_v4(
     logger: Option<Logger>,
 ) -> NcclResult {
     // SAFETY: only the order of the arguments differs.
-    unsafe { init_v5(context, id, mask, name, nodes, ranks, rank, logger) }
+    unsafe { init_v5::<0>(context, id, mask, name, nodes, ranks, rank, logger) }
 }
 
-unsafe extern "C" fn init_v5(
+/// Asks NCCL for no times. It would get the GPU's by launching kernels of its own into the job.
+unsafe extern "C" fn init_v8(
+    context: *mut Handle,
+    id: u64,
+    mask: *mut c_int,
+    name: *const c_char,
+    nodes: c_int,
+    ranks: c_int,
+    rank: c_int,
+    logger: Option<Logger>,
+    _config: *mut [u32; 2],
+) -> NcclResult {
+    // SAFETY: the other arguments are the same.
+    unsafe { init_v5::<{ Release::OF_V8.0 }>(context, id, mask, name, nodes, ranks, rank, logger) }
+}
+
+/// `LEAST` is the release that the table's version proves, for a NCCL that does not say.
+unsafe extern "C" fn init_v5<const LEAST: u32>(
     context: *mut Handle,
     id: u64,
     mask: *mut c_int,
@@ -89,7 +126,10 @@ unsafe extern "C" fn init_v5(
         let profiler = PROFILER.get_or_init(|| new_profiler(&session));
         // SAFETY: the name is null or a C string.
         let mut comm = unsafe { decode::communicator(id, name, nodes, ranks, rank) };
-        comm.nccl = release::of_library_at(mask.cast());
+        comm.nccl = match release::of_library_at(mask.cast()) {
+            Release(0) => Release(LEAST),
+            stated => stated,
+        };
         comm.gpu = gpu::current().unwrap_or_default().as_str().into();
         // SAFETY: NCCL's mask is a global that it reads atomically, and `finalize` lets go of it.
         let handle = profiler.open(comm, unsafe { AtomicI32::from_ptr(mask) });
@@ -126,6 +166,15 @@ unsafe extern "C" fn start_v5(
     unsafe { start(context, handle, || decode::v5(descriptor.as_ref()?)) }
 }
 
+unsafe extern "C" fn start_v8(
+    context: Handle,
+    handle: *mut Handle,
+    descriptor: *mut DescriptorV8,
+) -> NcclResult {
+    // SAFETY: NCCL passes a place for the handle, and a descriptor of this version.
+    unsafe { start(context, handle, || decode::v8(descriptor.as_ref()?)) }
+}
+
 /// # Safety
 /// `handle` must be null or writable.
 unsafe fn start<'a>(
@@ -147,6 +196,22 @@ unsafe fn start<'a>(
 
 extern "C" fn stop_event(handle: Handle) -> NcclResult {
     with_profiler(|profiler| profiler.stop(handle))
+}
+
+extern "C" fn stop_v8(handle: Handle, _time: *mut DescriptorV8) -> NcclResult {
+    stop_event(handle)
+}
+
+unsafe extern "C" fn record_state_v8(
+    handle: Handle,
+    state: c_int,
+    args: *mut Stamped<StateArgs>,
+) -> NcclResult {
+    // SAFETY: NCCL passes null, or a time and then the arguments of v7. Nothing is read here.
+    unsafe {
+        let args = NonNull::new(args).map_or(ptr::null_mut(), |it| &raw mut (*it.as_ptr()).inner);
+        record_event_state(handle, state, args)
+    }
 }
 
 unsafe extern "C" fn record_event_state(

@@ -23,6 +23,7 @@ static MASK: AtomicI32 = AtomicI32::new(0);
 enum Table {
     V4(abi::ProfilerV4),
     V5(abi::ProfilerV5),
+    V8(abi::ProfilerV8),
 }
 
 pub(crate) struct Host {
@@ -31,16 +32,25 @@ pub(crate) struct Host {
     _library: libloading::Library,
 }
 
-/// Calls the function that every version's table has under this name.
+/// Calls the function that every version's table has under this name, with the arguments of v8 last.
 macro_rules! call {
-    ($host:expr, $function:ident($($argument:expr),*)) => {{
-        let function = match &$host.table {
-            Table::V4(table) => table.$function,
-            Table::V5(table) => table.$function,
-        };
+    ($host:expr, $function:ident($($argument:expr),*), ($($in_v8:expr),*)) => {{
         // SAFETY: any handle is allowed, and each pointer is null or to a local.
-        assert_eq!(unsafe { function($($argument),*) }, NcclResult::SUCCESS);
+        let result = unsafe {
+            match &$host.table {
+                Table::V4(table) => (table.$function)($($argument),*),
+                Table::V5(table) => (table.$function)($($argument),*),
+                Table::V8(table) => (table.$function)($($in_v8),*),
+            }
+        };
+        assert_eq!(result, NcclResult::SUCCESS);
     }};
+}
+
+/// With a time that no field should be taken from.
+fn stamped<T>(inner: T) -> abi::Stamped<T> {
+    let time = [u64::MAX / 3; 2];
+    abi::Stamped { time, inner }
 }
 
 impl Host {
@@ -51,6 +61,7 @@ impl Host {
             let library = libloading::Library::new(support::library()).unwrap();
             let table = match version {
                 4 => Table::V4(**library.get::<*const _>(symbol.as_str()).unwrap()),
+                8 => Table::V8(**library.get::<*const _>(symbol.as_str()).unwrap()),
                 _ => Table::V5(**library.get::<*const _>(symbol.as_str()).unwrap()),
             };
             Self {
@@ -77,6 +88,20 @@ impl Host {
             match &self.table {
                 Table::V4(v4) => (v4.init)(&mut context, mask, name, id, nodes, RANKS, RANK, None),
                 Table::V5(v5) => (v5.init)(&mut context, id, mask, name, nodes, RANKS, RANK, None),
+                Table::V8(v8) => {
+                    let config = &mut [0; 2];
+                    (v8.init)(
+                        &mut context,
+                        id,
+                        mask,
+                        name,
+                        nodes,
+                        RANKS,
+                        RANK,
+                        None,
+                        config,
+                    )
+                }
             }
         };
         assert_eq!(result, NcclResult::SUCCESS);
@@ -94,15 +119,24 @@ impl Host {
     }
 
     pub(crate) fn state(&self, event: Handle, state: c_int, mut argument: u64) {
-        call!(self, record_event_state(event, state, &mut argument));
+        let mut late = stamped(argument);
+        call!(
+            self,
+            record_event_state(event, state, &mut argument),
+            (event, state, &mut late)
+        );
     }
 
     pub(crate) fn state_without_argument(&self, event: Handle, state: c_int) {
-        call!(self, record_event_state(event, state, ptr::null_mut()));
+        call!(
+            self,
+            record_event_state(event, state, ptr::null_mut()),
+            (event, state, ptr::null_mut())
+        );
     }
 
     pub(crate) fn stop(&self, event: Handle) {
-        call!(self, stop_event(event));
+        call!(self, stop_event(event), (event, ptr::null_mut()));
     }
 
     /// Waits until the log says that `op` is complete.
@@ -152,7 +186,7 @@ pub(crate) fn all_reduce(seq_number: u64) -> abi::Coll {
 
 impl Comm<'_> {
     pub(crate) fn finalize(self) {
-        call!(self.host, finalize(self.context));
+        call!(self.host, finalize(self.context), (self.context));
     }
 
     /// Starts any event. As in NCCL, what its type does not use holds rubbish.
@@ -182,6 +216,10 @@ impl Comm<'_> {
                 (Table::V5(v5), _) => {
                     let mut descriptor = describe(kind, parent, body);
                     (v5.start_event)(self.context, &mut event, &mut *descriptor)
+                }
+                (Table::V8(v8), _) => {
+                    let mut descriptor = describe(kind, parent, stamped(body));
+                    (v8.start_event)(self.context, &mut event, &mut *descriptor)
                 }
             }
         };

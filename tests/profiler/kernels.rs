@@ -114,7 +114,7 @@ fn a_kernel_that_reports_no_channels_has_run_once_a_later_one_has() {
 }
 
 #[test]
-fn channels_that_a_send_to_self_has_skewed_are_left_out() {
+fn channels_that_a_send_to_self_has_skewed_are_left_out_before_v7() {
     let scenario = |host: &Host| {
         let comm = host.comm_on(COMM, 1);
         let before = comm.coll(all_reduce(0));
@@ -128,6 +128,9 @@ fn channels_that_a_send_to_self_has_skewed_are_left_out() {
         host.wait_for_end(blind);
     };
     replay(&[&[BARE, KERNELS]], scenario, |log| {
+        if log.version >= 7 {
+            return assert_eq!(outcomes(log), [2, 0, 2, 0, 2].map(|n| (Outcome::Ok, n)));
+        }
         assert_eq!(outcomes(log), [2, 0, 1, 0, 0].map(|n| (Outcome::Ok, n)));
         let (runs, ops) = (all!(log, KernelChannel), all!(log, OpStart));
         let expected = [(ops[0].op, 0), (ops[0].op, 1), (ops[2].op, 1)];

@@ -1,4 +1,4 @@
-//! The profiler, through the library's C tables of v4, v5 and v6, as the `log` sink saw it.
+//! The profiler, through the library's C tables of v4 to v8, as the `log` sink saw it.
 
 mod bounds;
 mod host;
@@ -14,7 +14,7 @@ use support::{Program, Rank};
 use crate::host::Host;
 use crate::log::Log;
 
-const VERSIONS: [u32; 3] = [4, 5, 6];
+const VERSIONS: [u32; 5] = [4, 5, 6, 7, 8];
 
 /// Every event: each proxy operation and step has a span.
 const DETAILED: (&str, &str) = ("FABTRACE_LOG_FILTER", "trace");

@@ -295,7 +295,13 @@ fn nccl_is_asked_only_for_what_the_sinks_need() {
     );
     let scenario = |host: &Host| {
         host.comm();
-        assert_eq!(host.mask().to_string(), std::env::var("TEST_MASK").unwrap());
+        let setting = |name| std::env::var(name).unwrap();
+        let mut mask: u64 = setting("TEST_MASK").parse().unwrap();
+        // A NCCL that loads v7 has kernel events that are safe.
+        if host.version >= 7 && mask != 0 && setting(crate::KERNELS.0) == "auto" {
+            mask |= kind::KERNEL_CH;
+        }
+        assert_eq!(host.mask().to_string(), mask.to_string());
     };
     let settings = Vec::from_iter(settings.iter().map(|settings| &settings[..]));
     replay(&settings, scenario, |_| ());

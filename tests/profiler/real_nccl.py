@@ -6,6 +6,7 @@ Each rank takes itself for a host of its own, so every byte crosses the network,
 """
 
 import argparse
+import ctypes
 import json
 import os
 import subprocess
@@ -13,17 +14,51 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 RANKS = 4
 REPLAYS = 3
 TIMEOUT_S = 100
+# How many times an operation's bytes cross the network, where that is not once.
+COPIES = {
+    "AllReduce": 2 * (RANKS - 1),
+    "AllGather": RANKS * (RANKS - 1),
+    "ReduceScatter": RANKS * (RANKS - 1),
+    "Reduce": RANKS - 1,
+    "Broadcast": RANKS - 1,
+}
 # The second is what the default sinks want, which takes the profiler's short path.
 CASES = {
     "kernels": {"FABTRACE_KERNEL_EVENTS": "on"},
     "default": {"FABTRACE_LOG_FILTER": "op_,send_complete,recv_complete"},
     "socket": {"NCCL_NET_PLUGIN": "none", "NCCL_NET": "Socket"},
 }
+
+
+@dataclass
+class Release:
+    """What a release of NCCL, such as 23007, reports."""
+
+    number: int
+
+    @property
+    def marks_graphs(self):
+        return self.number >= 22800
+
+    @property
+    def hides_broadcasts(self):
+        return 22902 <= self.number <= 23203
+
+    @property
+    def counts_sends_to_self(self):
+        return self.number >= 23100
+
+
+def loaded_release():
+    number = ctypes.c_int()
+    assert ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(number)) == 0
+    return number.value
 
 
 def all_to_all_among_peers(dist, rank, outputs, inputs):
@@ -54,6 +89,10 @@ def work(store, before_leaving=lambda: None):
         assert torch.equal(out, ranks)
         all_to_all_among_peers(dist, rank, out.copy_(mine).chunk(RANKS), mine.chunk(RANKS))
         assert torch.equal(out, ranks)
+        dist.reduce_scatter_tensor(out[:count], mine)
+        assert bool((out[:count] == total).all())
+        dist.reduce(out.copy_(mine), dst=1)
+        assert rank != 1 or bool((out == total).all())
         dist.all_reduce(mine)
         assert bool((mine == total).all())
 
@@ -70,6 +109,10 @@ def work(store, before_leaving=lambda: None):
     assert torch.equal(out, ranks)
     dist.all_reduce(mine)
     assert bool((mine == total).all())
+    # This comes last, because some releases misreport every kernel channel after it.
+    dist.broadcast(out.fill_(rank), src=2)
+    assert bool((out == 2).all())
+    Path(store).with_name(f"release.{rank}").write_text(str(loaded_release()))
     before_leaving()
     dist.destroy_process_group()
 
@@ -77,8 +120,9 @@ def work(store, before_leaving=lambda: None):
 def start(library, folder, settings, program=(__file__, "--store")):
     shared = {
         **os.environ,
-        "NCCL_NET_PLUGIN": str(library),
-        "NCCL_PROFILER_PLUGIN": str(library),
+        # NCCL 2.27 takes a plugin's name, and not its path.
+        **dict.fromkeys(("NCCL_NET_PLUGIN", "NCCL_PROFILER_PLUGIN"), library.name),
+        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}",
         "NCCL_NET": "fabtrace",
         "FABTRACE_SINKS": "log",
         "FABTRACE_LOG_FORMAT": "json",
@@ -111,22 +155,27 @@ def bytes_by_op(events):
     return totals
 
 
-def check_operations(events, ops):
-    """Every operation ends well, and has children unless it is a copy within its rank."""
+def check_operations(events, ops, release):
+    """Every operation ends well, and has children unless NCCL shows none of its work."""
     assert not events["dropped"]
-    assert {op["func"] for op in ops.values()} == {"AllReduce", "AllGather", "Send", "Recv"}
-    assert sum(op["graph"] for op in ops.values()) == RANKS * REPLAYS
+    assert {op["func"] for op in ops.values()} == {*COPIES, "Send", "Recv"}
+    assert sum(op["graph"] for op in ops.values()) == RANKS * REPLAYS * release.marks_graphs
     assert sorted(end["op"] for end in events["op_complete"]) == sorted(ops)
     for end in events["op_complete"]:
         assert end["outcome"] == "ok", end
         assert 0 < end["start_ns"] <= end["active_ns"] <= end["end_ns"], end
-        assert (end["children"] == 0) == is_copy(ops[end["op"]]), end
+        op = ops[end["op"]]
+        assert (end["children"] == 0) == (is_copy(op) or is_hidden(op, release)), end
     assert all(end["outcome"] == "ok" for end in events["span_complete"])
     return f"{len(ops)} operations"
 
 
 def is_copy(op):
     return op["func"] in ("Send", "Recv") and op["peer"] == op["rank"]
+
+
+def is_hidden(op, release):
+    return op["func"] == "Broadcast" and release.hides_broadcasts
 
 
 def name_operations(ops):
@@ -151,8 +200,7 @@ def check_bytes(ops, sent, received):
     exact = set()
     for id_, op in ops.items():
         out, back = totals[names[id_]]
-        copies = {"AllReduce": 2 * (RANKS - 1), "AllGather": RANKS * (RANKS - 1)}
-        payload = 0 if is_copy(op) else op["bytes"] * copies.get(op["func"], 1)
+        payload = 0 if is_copy(op) else op["bytes"] * COPIES.get(op["func"], 1)
         assert out == back and out >= payload, (op, out, back)
         # The low-latency protocols add flags. P2p does not name its protocol.
         if op["protocol"] == "SIMPLE" or (not op["protocol"] and op["bytes"] >= 1 << 20):
@@ -162,9 +210,9 @@ def check_bytes(ops, sent, received):
     return f"{sum(sent.values())} bytes add up (to the byte for {', '.join(sorted(exact))})"
 
 
-def check_join(events, ops):
+def check_join(events, ops, release):
     """Both ends of every message name the same operation."""
-    names = name_operations(ops)
+    names = name_operations(ops) | ({0: "a broadcast"} if release.hides_broadcasts else {})
     sends, recvs = (
         {(end["conn"], end["msg"]): names[end["op"]] for end in events[kind]}
         for kind in ("send_complete", "recv_complete")
@@ -173,19 +221,19 @@ def check_join(events, ops):
     return f"{len(sends) + len(recvs)} requests joined"
 
 
-def check_kernels(events, ops):
+def check_kernels(events, ops, release):
     """Every channel has a duration within its operation's, until NCCL's counts are skewed."""
     ends = {end["op"]: end for end in events["op_complete"]}
     channels = Counter(run["op"] for run in events["kernel_channel"])
     skewed, left_out = set(), 0
     for id_, op in ops.items():
         if is_copy(op):
-            skewed.add(op["rank"])
+            skewed.update(() if release.counts_sends_to_self else [op["rank"]])
         elif op["rank"] in skewed:
             left_out += op["channels"] - channels[id_]
         else:
             assert channels[id_] == op["channels"], op
-    assert left_out > 0
+    assert left_out > 0 or release.counts_sends_to_self
     for run in events["kernel_channel"]:
         assert run["outcome"] == "ok" and run["gpu_start_ns"] > 0, run
         assert run["end_ns"] - run["start_ns"] == run["gpu_end_ns"] - run["gpu_start_ns"] > 0, run
@@ -196,19 +244,24 @@ def check_kernels(events, ops):
 def check(case, folder):
     events = read(folder)
     ops = {op["op"]: op for op in events["op_start"]}
-    seen = [check_operations(events, ops)]
+    release = Release(int((folder / "release.0").read_text()))
+    seen = [f"NCCL {release.number}", check_operations(events, ops, release)]
+    ops = {id_: op for id_, op in ops.items() if not is_hidden(op, release)}
     ours = [bytes_by_op(events[kind]) for kind in ("send_complete", "recv_complete")]
     nccls = [
         bytes_by_op(step for step in events["proxy_step_state"] if step["state"] == state)
         for state in ("send_wait", "recv_flush_wait")
     ]
     if case == "socket":
-        assert not events["send_complete"] and not events["kernel_channel"]
+        assert not events["send_complete"]
+        assert bool(events["kernel_channel"]) == (release.number >= 23100)
         return [*seen, check_bytes(ops, *nccls)]
-    seen += [check_join(events, ops), check_bytes(ops, *ours)]
+    seen += [check_join(events, ops, release), check_bytes(ops, *ours)]
     if case == "kernels":
+        for totals in ours if release.hides_broadcasts else ():
+            del totals[0]
         assert ours == nccls
-        seen.append(check_kernels(events, ops))
+        seen.append(check_kernels(events, ops, release))
     return seen
 
 

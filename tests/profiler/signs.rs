@@ -58,7 +58,11 @@ fn a_kernel_whose_channels_are_skewed_is_not_taken_for_one_that_never_began() {
         comm.finalize();
     };
     replay(&[&[BARE, KERNELS]], scenario, |log| {
-        assert_eq!(signs(log), [(1, Sign::Assumed)]);
+        let is_skewed = log.version < 7;
+        assert_eq!(
+            signs(log),
+            is_skewed.then_some((1, Sign::Assumed)).as_slice()
+        );
     });
 }
 

@@ -1,4 +1,4 @@
-//! The profiler interface, versions 4 (NCCL 2.27) to 6 (NCCL 2.29).
+//! The profiler interface, versions 4 (NCCL 2.27) to 8 (NCCL 2.32.6).
 //!
 //! Contexts and event handles are `void *` in C, but NCCL only stores and returns them, and under
 //! PXN returns those of another process. They are integers here, so that nothing can follow one.
@@ -266,7 +266,7 @@ pub union BodyV4 {
     pub net_plugin: NetPlugin,
 }
 
-/// What an event's type selects, in v5 and v6. The copy-engine bodies of v6 fit the same space.
+/// What an event's type selects, from v5. Later versions add types, and fields at the end of a body.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub union BodyV5 {
@@ -312,8 +312,20 @@ pub struct Descriptor<Kind, Body> {
 
 /// The descriptor of v4. Its type is one byte, and the seven after it hold anything.
 pub type DescriptorV4 = Descriptor<u8, BodyV4>;
-/// The descriptor of v5 and v6.
+/// The descriptor of v5 and v6, and as much of v7's as they have.
 pub type DescriptorV5 = Descriptor<u64, BodyV5>;
+/// The descriptor of v8, as far as v5 has it.
+pub type DescriptorV8 = Descriptor<u64, Stamped<BodyV5>>;
+
+/// What v8 puts before a body or a state's arguments.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct Stamped<T> {
+    /// A time and its uncertainty. Both are 0 unless the profiler has asked for a clock.
+    pub time: [u64; 2],
+    /// As in v7.
+    pub inner: T,
+}
 
 /// What comes with a state: a union of 64 bits. It holds the bytes of a step in
 /// [`state::SEND_WAIT`] and [`state::RECV_FLUSH_WAIT`], and the GPU's clock in
@@ -332,7 +344,7 @@ pub type InitV4 = unsafe extern "C" fn(
     logger: Option<Logger>,
 ) -> NcclResult;
 
-/// `init` in v5 and v6.
+/// `init` in v5 to v7.
 pub type InitV5 = unsafe extern "C" fn(
     context: *mut Handle,
     comm_id: u64,
@@ -344,10 +356,28 @@ pub type InitV5 = unsafe extern "C" fn(
     logger: Option<Logger>,
 ) -> NcclResult;
 
+/// `init` in v8. The profiler may ask for a clock through `config`, which is null or zeroed.
+pub type InitV8 = unsafe extern "C" fn(
+    context: *mut Handle,
+    comm_id: u64,
+    mask: *mut c_int,
+    comm_name: *const c_char,
+    nodes: c_int,
+    ranks: c_int,
+    rank: c_int,
+    logger: Option<Logger>,
+    config: *mut [u32; 2],
+) -> NcclResult;
+
+/// `stop_event` up to v7.
+pub type StopV4 = unsafe extern "C" fn(Handle) -> NcclResult;
+/// `stop_event` in v8. The descriptor is null, or holds only a time.
+pub type StopV8 = unsafe extern "C" fn(Handle, *mut DescriptorV8) -> NcclResult;
+
 /// The table that a profiler exports.
 #[derive(Debug, Clone, Copy)]
 #[repr(C)]
-pub struct Profiler<Init, Descriptor> {
+pub struct Profiler<Init, Descriptor, Stop = StopV4, Args = StateArgs> {
     /// Its name.
     pub name: *const c_char,
     /// Makes a communicator's context. The mask is one for the process, and may be changed later.
@@ -355,15 +385,18 @@ pub struct Profiler<Init, Descriptor> {
     /// Starts an event. With a handle of 0, its states and its stop are not reported.
     pub start_event: unsafe extern "C" fn(Handle, *mut Handle, *mut Descriptor) -> NcclResult,
     /// Stops an event.
-    pub stop_event: unsafe extern "C" fn(Handle) -> NcclResult,
+    pub stop_event: Stop,
     /// Reports one of [`state`].
-    pub record_event_state: unsafe extern "C" fn(Handle, c_int, *mut StateArgs) -> NcclResult,
+    pub record_event_state: unsafe extern "C" fn(Handle, c_int, *mut Args) -> NcclResult,
     /// Ends a context.
     pub finalize: unsafe extern "C" fn(Handle) -> NcclResult,
 }
 
 // SAFETY: a table holds functions and a constant string, and is never written.
-unsafe impl<Init: Sync, Descriptor> Sync for Profiler<Init, Descriptor> {}
+unsafe impl<Init: Sync, Descriptor, Stop: Sync, Args> Sync
+    for Profiler<Init, Descriptor, Stop, Args>
+{
+}
 
 /// `ncclProfiler_v4`.
 pub type ProfilerV4 = Profiler<InitV4, DescriptorV4>;
@@ -371,12 +404,18 @@ pub type ProfilerV4 = Profiler<InitV4, DescriptorV4>;
 pub type ProfilerV5 = Profiler<InitV5, DescriptorV5>;
 /// `ncclProfiler_v6`, which adds only types of event.
 pub type ProfilerV6 = ProfilerV5;
+/// `ncclProfiler_v7`, which adds only types of event and fields.
+pub type ProfilerV7 = ProfilerV5;
+/// `ncclProfiler_v8`.
+pub type ProfilerV8 = Profiler<InitV8, DescriptorV8, StopV8, Stamped<StateArgs>>;
 
 const _: () = {
     assert!(size_of::<DescriptorV4>() == 104 && size_of::<DescriptorV5>() == 112);
     assert!(offset_of!(DescriptorV4, parent) == 8 && offset_of!(DescriptorV5, parent) == 8);
     assert!(offset_of!(DescriptorV4, rank) == 16 && offset_of!(DescriptorV5, rank) == 16);
     assert!(offset_of!(DescriptorV4, body) == 24 && offset_of!(DescriptorV5, body) == 24);
+    assert!(offset_of!(DescriptorV8, body.inner) == 40 && size_of::<ProfilerV8>() == 48);
+    assert!(offset_of!(Stamped<StateArgs>, inner) == 16);
     assert!(offset_of!(Grouped<Coll>, parent_group) == 80);
     assert!(offset_of!(Grouped<P2p>, parent_group) == 40);
     assert!(size_of::<ProfilerV4>() == 48 && size_of::<ProfilerV5>() == 48);

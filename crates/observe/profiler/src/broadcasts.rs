@@ -1,33 +1,56 @@
 //! The Broadcasts that some releases of NCCL report only as calls.
 //!
-//! A rank can wait in one for ever, so each becomes an operation, with no size and no known end.
+//! A rank can wait in one for ever, so each becomes an operation, with no children and no known end.
 
-use std::ops::Range;
+use std::collections::VecDeque;
+
+use fabtrace_sink::event::Func;
 
 use crate::Release;
+use crate::report::{Call, Task};
 
-/// The numbers of those that have been called and are not yet operations.
+/// Those that have been called and are not yet operations.
 #[derive(Debug)]
-pub(crate) struct HiddenBroadcasts(Option<Range<u64>>);
+pub(crate) struct HiddenBroadcasts {
+    /// None where NCCL reports them.
+    due: Option<VecDeque<Task<'static>>>,
+    called: u64,
+}
 
 impl HiddenBroadcasts {
     pub(crate) fn new(release: Release) -> Self {
-        Self(release.may_hide_broadcasts().then_some(0..0))
+        Self {
+            due: release.may_hide_broadcasts().then(VecDeque::new),
+            called: 0,
+        }
     }
 
-    pub(crate) fn called(&mut self) {
-        if let Some(due) = &mut self.0 {
-            due.end += 1;
-        }
+    pub(crate) fn called(&mut self, call: &Call<'_>) {
+        let Some(due) = &mut self.due else { return };
+        let elements = Task {
+            count: call.count,
+            datatype: call.datatype,
+            ..Task::default()
+        };
+        // Where NCCL reports a Broadcast, it counts bytes.
+        due.push_back(Task {
+            func: Func::Broadcast,
+            seq: Some(self.called),
+            count: elements.bytes(),
+            datatype: "ncclInt8",
+            peer: call.root,
+            ..Task::default()
+        });
+        self.called += 1;
     }
 
     /// NCCL has reported one after all, and so will report the rest.
     pub(crate) fn seen(&mut self) {
-        self.0 = None;
+        self.due = None;
     }
 
-    /// Takes the next number.
-    pub(crate) fn take(&mut self) -> Option<u64> {
-        self.0.as_mut()?.next()
+    /// Takes the oldest.
+    pub(crate) fn take(&mut self) -> Option<Task<'static>> {
+        self.due.as_mut()?.pop_front()
     }
 }

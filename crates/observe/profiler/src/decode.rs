@@ -45,44 +45,56 @@ pub unsafe fn v4(descriptor: &abi::DescriptorV4) -> Option<Start<'_>> {
     })
 }
 
-/// Reads a v5 or v6 descriptor, unless it is of no use to us.
+/// Reads a descriptor of v5 to v7, unless it is of no use to us.
 ///
 /// # Safety
 /// As for [`v4`].
 #[inline(always)]
 pub unsafe fn v5(descriptor: &abi::DescriptorV5) -> Option<Start<'_>> {
-    let body = &descriptor.body;
-    let call = |kind, func, count: usize, captured: u8| {
-        What::Call(Call {
-            kind,
-            // SAFETY: the name comes from the body that the type selects.
-            func: unsafe { text(func) },
-            count: count as u64,
-            captured: captured != 0,
-        })
+    // SAFETY: by the contract above.
+    unsafe { from_v5(descriptor.kind, descriptor.parent, &descriptor.body) }
+}
+
+/// Reads a v8 descriptor, unless it is of no use to us.
+///
+/// # Safety
+/// As for [`v4`].
+#[inline(always)]
+pub unsafe fn v8(descriptor: &abi::DescriptorV8) -> Option<Start<'_>> {
+    // SAFETY: by the contract above.
+    unsafe { from_v5(descriptor.kind, descriptor.parent, &descriptor.body.inner) }
+}
+
+#[inline(always)]
+unsafe fn from_v5(kind: u64, parent: Handle, body: &abi::BodyV5) -> Option<Start<'_>> {
+    let call = |kind, captured: u8| Call {
+        kind,
+        captured: captured != 0,
+        ..Call::default()
     };
     // SAFETY: each arm reads the body that its type selects.
     let what = unsafe {
-        match descriptor.kind {
-            kind::GROUP_API => {
-                let captured = body.group_api.graph_captured;
-                call(SpanKind::GroupApi, std::ptr::null(), 0, captured)
-            }
-            kind::COLL_API => {
-                let api = &body.coll_api;
-                call(SpanKind::CollApi, api.func, api.count, api.graph_captured)
-            }
-            kind::P2P_API => {
-                let api = &body.p2p_api;
-                call(SpanKind::P2pApi, api.func, api.count, api.graph_captured)
-            }
-            kind::KERNEL_LAUNCH => call(SpanKind::KernelLaunch, std::ptr::null(), 0, 0),
+        match kind {
+            kind::GROUP_API => What::Call(call(SpanKind::GroupApi, body.group_api.graph_captured)),
+            kind::COLL_API => What::Call(Call {
+                func: text(body.coll_api.func),
+                count: body.coll_api.count as u64,
+                datatype: text(body.coll_api.datatype),
+                root: body.coll_api.root,
+                ..call(SpanKind::CollApi, body.coll_api.graph_captured)
+            }),
+            kind::P2P_API => What::Call(Call {
+                func: text(body.p2p_api.func),
+                count: body.p2p_api.count as u64,
+                ..call(SpanKind::P2pApi, body.p2p_api.graph_captured)
+            }),
+            kind::KERNEL_LAUNCH => What::Call(call(SpanKind::KernelLaunch, 0)),
             other => common(other, &body.v4)?,
         }
     };
     // SAFETY: as above.
     let parent: Handle = unsafe {
-        match (descriptor.parent, descriptor.kind) {
+        match (parent, kind) {
             (0, kind::COLL) => body.coll.parent_group,
             (0, kind::P2P) => body.p2p.parent_group,
             (parent, _) => parent,

@@ -28,8 +28,8 @@ pub(crate) fn overlap(wanted: Interest, kinds: Interest) -> bool {
     wanted.bits() & kinds.bits() != 0
 }
 
-/// Whether these sinks have a use for kernel events.
-pub(crate) fn uses_kernels(wanted: Interest) -> bool {
+/// Whether these sinks want to hear of operations at all.
+pub(crate) fn follows_operations(wanted: Interest) -> bool {
     overlap(wanted, OPERATIONS) || wanted.contains(Kind::KernelChannel)
 }
 
@@ -55,7 +55,8 @@ pub(crate) fn mask(wanted: Interest, kernel_events: bool) -> c_int {
     // A request's `op` means nothing without the `op_start` that it names.
     let joined = wanted.contains(Kind::OpStart) && overlap(wanted, REQUESTS);
     if joined || wanted.contains(Kind::NetPluginStart) {
-        mask |= kind::NET_PLUGIN;
+        // From 2.32.7 NCCL starts no step for a request to be part of, unless it is asked to.
+        mask |= kind::NET_PLUGIN | kind::PROXY_STEP;
     }
     if wanted.contains(Kind::CallStart) {
         mask |= kind::GROUP | kind::GROUP_API | kind::COLL_API | kind::P2P_API;

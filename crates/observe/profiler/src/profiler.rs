@@ -1,7 +1,7 @@
 //! Finds the tracker that a report belongs to, or answers it without one.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Once, OnceLock};
 
 use fabtrace_dispatch::{Emitter, Hub};
@@ -46,6 +46,8 @@ pub struct Profiler {
     pid: u32,
     /// Settled at the first communicator, unless the user has chosen.
     kernel_events: OnceLock<bool>,
+    /// Whether some communicator's NCCL may report a Broadcast only as a call.
+    hides_broadcasts: AtomicBool,
     slots: Box<[Slot; SLOTS]>,
     /// Taken before any slot.
     registry: Mutex<Registry>,
@@ -59,6 +61,7 @@ impl Profiler {
             hub: Arc::clone(hub),
             pid,
             kernel_events: kernel_events.map(OnceLock::from).unwrap_or_default(),
+            hides_broadcasts: AtomicBool::new(false),
             slots: slots.try_into().expect("there are `SLOTS` of them"),
             registry: Mutex::default(),
         }
@@ -68,8 +71,9 @@ impl Profiler {
     /// Returns its context, which is never 0.
     pub fn open(&self, comm: Communicator, mask: &'static AtomicI32) -> Handle {
         self.kernel_events.get_or_init(|| {
-            comm.nccl.has_safe_kernel_events() && mask::uses_kernels(self.hub.interest())
+            comm.nccl.has_safe_kernel_events() && mask::follows_operations(self.hub.interest())
         });
+        (self.hides_broadcasts).fetch_or(comm.nccl.may_hide_broadcasts(), Relaxed);
         let mut registry = lock(&self.registry);
         registry.contexts = registry.contexts % MAX_SERIAL + 1;
         let free = (GUESTS + 1..SLOTS).find(|slot| !registry.masks.contains_key(slot));
@@ -164,7 +168,9 @@ impl Profiler {
 
     fn call(&self, context: Id, parent: Id, call: &Call<'_>) -> Option<Id> {
         let wanted = self.hub.interest();
-        let is_watched = wanted.contains(Kind::CallStall) && !call.captured;
+        let finds_broadcasts =
+            self.hides_broadcasts.load(Relaxed) && mask::follows_operations(wanted);
+        let is_watched = (wanted.contains(Kind::CallStall) || finds_broadcasts) && !call.captured;
         // Only the communicator that was called first in a group hears of the group's end.
         if is_watched
             && matches!(call.kind, SpanKind::CollApi | SpanKind::P2pApi)

@@ -1,10 +1,15 @@
 //! How the releases of NCCL differ, in what they report to a profiler.
 
 /// A release, such as 23102 for 2.31.2. It is 0 where NCCL does not say.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(pub u32);
 
 impl Release {
+    /// The first to load a profiler as v7.
+    pub const OF_V7: Self = Self(23100);
+    /// The first to load one as v8.
+    pub const OF_V8: Self = Self(23206);
+
     /// Whether kernel events are safe to ask for. Before 2.31 NCCL gives each one a proxy operation.
     /// With CUDA graphs it can then free memory twice, or hang as it destroys a communicator.
     pub(crate) fn has_safe_kernel_events(self) -> bool {

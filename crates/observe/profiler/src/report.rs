@@ -48,6 +48,9 @@ pub(crate) struct Call<'a> {
     pub(crate) kind: SpanKind,
     pub(crate) func: &'a str,
     pub(crate) count: u64,
+    /// Only a collective has these two.
+    pub(crate) datatype: &'a str,
+    pub(crate) root: i32,
     pub(crate) captured: bool,
 }
 

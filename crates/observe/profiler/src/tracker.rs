@@ -108,7 +108,7 @@ impl Tracker {
         let func = Func::from_name(call.func);
         self.caller.enter(func, call.count);
         if func == Func::Broadcast {
-            self.broadcasts.called();
+            self.broadcasts.called(call);
         }
     }
 
@@ -295,8 +295,8 @@ impl Tracker {
         if let Some(comm) = &self.comm {
             self.caller.leave(&mut self.out, comm);
         }
-        while let Some(seq) = self.broadcasts.take() {
-            self.ops.hidden_broadcast(&mut self.out, seq);
+        while let Some(task) = self.broadcasts.take() {
+            self.ops.hidden_broadcast(&mut self.out, &task);
         }
     }
 

@@ -132,14 +132,9 @@ impl Operations {
     }
 
     /// Adds a Broadcast that NCCL has enqueued without saying so.
-    pub(crate) fn hidden_broadcast(&mut self, out: &mut Emitter, seq: u64) {
+    pub(crate) fn hidden_broadcast(&mut self, out: &mut Emitter, task: &Task<'_>) {
         self.skewed.insert_first(u8::MAX);
-        let task = Task {
-            func: Func::Broadcast,
-            seq: Some(seq),
-            ..Task::default()
-        };
-        let id = self.start(out, Id::NONE, &task);
+        let id = self.start(out, Id::NONE, task);
         self.enqueued(out, id);
     }
 

@@ -185,6 +185,9 @@ fn a_broadcast_is_one_operation_whether_or_not_nccl_reports_it() {
                 What::Call(Call {
                     kind,
                     func: "Broadcast",
+                    count: 25,
+                    datatype: "ncclFloat32",
+                    root: 2,
                     ..Call::default()
                 })
             };
@@ -195,6 +198,9 @@ fn a_broadcast_is_one_operation_whether_or_not_nccl_reports_it() {
                 let task = Task {
                     func: Func::Broadcast,
                     seq: Some(seq),
+                    count: 100,
+                    datatype: "ncclInt8",
+                    peer: 2,
                     ..Task::default()
                 };
                 comm.profiler.stop(comm.start(0, What::Task(task)));
@@ -206,12 +212,12 @@ fn a_broadcast_is_one_operation_whether_or_not_nccl_reports_it() {
             .take()
             .into_iter()
             .filter_map(|record| match record.event {
-                Event::OpStart(start) => Some((start.func, start.seq)),
+                Event::OpStart(start) => Some((start.func, start.seq, start.bytes, start.peer)),
                 _ => None,
             });
         assert_eq!(
             Vec::from_iter(starts),
-            [0, 1, 2].map(|seq| (Func::Broadcast, seq))
+            [0, 1, 2].map(|seq| (Func::Broadcast, seq, 100, 2))
         );
     }
 }
