@@ -12,6 +12,7 @@ use fabtrace_sink::event::Rail;
 use fabtrace_transport::{Config, Engine, Identity};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::fusion::Listing;
 use super::lifelines::TcpLifelines;
 use super::{Error, descriptors};
 
@@ -29,6 +30,7 @@ struct Devices {
     settings: Settings,
     network: Box<dyn Network>,
     described: Vec<Described>,
+    listing: Listing,
 }
 
 static DEVICES: Mutex<Option<Devices>> = Mutex::new(None);
@@ -61,6 +63,7 @@ pub(super) fn start(context: &'static Context) -> Result<(), Error> {
         .insert(Devices {
             context,
             settings,
+            listing: Listing::new(network.devices().len()),
             network,
             described: Vec::new(),
         })
@@ -81,7 +84,14 @@ pub(super) fn opening<T>(call: impl FnOnce() -> Result<T, Error>) -> Result<T, E
 }
 
 pub(crate) fn device_count() -> Result<usize, Error> {
-    with(|devices| Ok(devices.described.len()))
+    with(|devices| Ok(devices.listing.count()))
+}
+
+/// Stops counting the fused devices, once NCCL has finalized its last communicator.
+pub(super) fn start_over() {
+    if let Some(devices) = &mut *lock(&DEVICES) {
+        devices.listing.start_over();
+    }
 }
 
 pub(crate) fn describe(index: usize) -> Result<Described, Error> {
@@ -94,9 +104,9 @@ pub(crate) fn merge(parts: &[usize]) -> Result<usize, Error> {
         parts
             .iter()
             .try_for_each(|&part| devices.get(part).map(drop))?;
-        let index = devices.network.merge(parts).map_err(Error::invalid)?;
+        let index = devices.listing.fuse(&mut *devices.network, parts);
         devices.describe_new();
-        Ok(index)
+        index.map_err(Error::invalid)
     })
 }
 
@@ -159,15 +169,13 @@ impl Devices {
     fn describe_new(&mut self) {
         let keep =
             |bytes: &[u8]| &*Box::leak(CString::new(bytes).unwrap_or_default().into_boxed_c_str());
-        for (index, device) in self
-            .network
-            .devices()
-            .iter()
-            .enumerate()
-            .skip(self.described.len())
-        {
+        let devices = self.network.devices();
+        let pairs = self.described.iter().zip(devices);
+        let known = pairs.take_while(|(old, new)| old.device == **new).count();
+        self.described.truncate(known);
+        for (index, device) in devices.iter().enumerate().skip(known) {
             let Device {
-                name,
+                nccl_name: name,
                 provider,
                 rails,
                 speed_mbps,

@@ -265,6 +265,10 @@ pub(super) fn close_all() {
         }
         finished
     });
+    // Their devices' indices may be given to others now.
+    for owner in owners.iter_mut().filter(|owner| **owner != SlotUse::Free) {
+        *owner = SlotUse::Retired;
+    }
 }
 
 /// Lets what was sent arrive, and then stops all use of libfabric. It never waits for a lock.

@@ -61,6 +61,7 @@ pub(crate) fn finalize(context: Token) -> Result<(), Error> {
     // The lock keeps a new communicator from starting meanwhile.
     if clients.open.is_empty() {
         connections::close_all();
+        devices::start_over();
     }
     drop(clients);
     drop(session);

@@ -8,6 +8,7 @@ mod descriptors;
 mod devices;
 mod engines;
 mod error;
+mod fusion;
 mod housekeeping;
 mod lifecycle;
 mod lifelines;

@@ -21,7 +21,7 @@ fn only_the_tables_are_exported() {
     let mut exported: Vec<_> = listing.lines().collect();
     let nets = (6..=12).map(|version| format!("ncclNetPlugin_v{version}"));
     let mut promised: Vec<_> = nets
-        .chain((4..=6).map(|version| format!("ncclProfiler_v{version}")))
+        .chain((4..=8).map(|version| format!("ncclProfiler_v{version}")))
         .collect();
     exported.sort_unstable();
     promised.sort_unstable();

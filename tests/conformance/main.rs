@@ -5,6 +5,7 @@
 
 mod abi;
 mod connections;
+mod efa;
 mod errors;
 mod events;
 mod registration;

@@ -42,9 +42,14 @@ impl Fault {
     }
 }
 
+fn exchange(rank: &Rank) {
+    let longest = longest_round(rank);
+    assert!(longest < promptly(), "a round took {longest:?}");
+}
+
 /// Both ranks send and check messages until the test says `enough`. Each publishes what it has
 /// logged of each rail.
-fn exchange(rank: &Rank) {
+pub(crate) fn longest_round(rank: &Rank) -> Duration {
     let net = rank.net();
     let (mut sender, mut receiver) = rank.ring(&net);
     let room = SIZES.into_iter().max().unwrap();
@@ -66,7 +71,7 @@ fn exchange(rank: &Rank) {
         pattern::check(&target.bytes()[..received], number);
         for (rail, what) in (0..4).flat_map(|rail| ["lost", "back"].map(|what| (rail, what))) {
             let count = warnings_with(&[&format!("rail {rail} to "), &format!(" is {what}")]).len();
-            if count > 0 {
+            for count in 1..=count {
                 rank.put(&format!("{}.{what}.{rail}.{count}", rank.index()), []);
             }
         }
@@ -80,11 +85,11 @@ fn exchange(rank: &Rank) {
     }
     rank.barrier("exchanged");
     assert_eq!(warnings_with(&["failed on rail"]), [""; 0]);
-    assert!(longest < promptly(), "a round took {longest:?}");
+    longest
 }
 
 /// Waits until both ranks have logged `what` of a rail `count` times.
-fn await_both(job: &mut Running, what: &str, rail: usize, count: usize) {
+pub(crate) fn await_both(job: &mut Running, what: &str, rail: usize, count: usize) {
     (0..2).for_each(|rank| _ = job.get(&format!("{rank}.{what}.{rail}.{count}")));
 }
 

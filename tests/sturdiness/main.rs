@@ -11,6 +11,7 @@
 
 mod aborts;
 mod common;
+mod efa;
 mod exits;
 mod failover;
 mod forks;

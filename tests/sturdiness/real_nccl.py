@@ -144,7 +144,9 @@ CASES = {
 def start(library, folder, case, rank):
     variables = {
         **os.environ,
-        **dict.fromkeys(("NCCL_NET_PLUGIN", "NCCL_PROFILER_PLUGIN"), str(library)),
+        # NCCL 2.27 takes a plugin's name, and not its path.
+        **dict.fromkeys(("NCCL_NET_PLUGIN", "NCCL_PROFILER_PLUGIN"), library.name),
+        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}",
         **dict.fromkeys(("NCCL_SOCKET_IFNAME", "FI_TCP_IFACE", "FI_NET_IFACE"), "lo"),
         "NCCL_NET": "fabtrace",
         "NCCL_DEBUG": "WARN",

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
 use std::thread;
+use std::time::Duration;
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process, set_parent_process_death_signal};
@@ -96,9 +97,14 @@ impl Child {
     /// Closes its input and waits for its end.
     #[track_caller]
     pub fn finish(&mut self) -> Finished {
-        drop(self.stdin());
         // Longer than the child's own deadlines, whose messages say more.
-        let status = wait::within(2 * limit(), || self.status());
+        self.finish_within(2 * limit())
+    }
+
+    #[track_caller]
+    pub(crate) fn finish_within(&mut self, limit: Duration) -> Finished {
+        drop(self.stdin());
+        let status = wait::within(limit, || self.status());
         let status = status.expect("the child ends in time");
         Finished {
             status,

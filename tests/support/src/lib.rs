@@ -26,6 +26,7 @@
 
 mod board;
 mod child;
+mod efa;
 mod gpu;
 mod hosts;
 mod job;
@@ -40,6 +41,7 @@ mod wait;
 
 pub use crate::board::Board;
 pub use crate::child::{Child, Finished, Signal};
+pub use crate::efa::{Efa, Libfabric};
 pub use crate::gpu::run_on_gpu;
 pub use crate::hosts::Hosts;
 pub use crate::job::{Job, Program, Running};

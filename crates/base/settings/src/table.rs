@@ -175,9 +175,13 @@ settings! {
     /// They are still used if nothing else matches `NCCL_SOCKET_IFNAME`, and so is loopback when it
     /// is all there is.
     Transport "EXCLUDE_TCP_IF" (aliased) exclude_tcp_if: Vec<String> = "lo,docker0", parse::list;
-    /// Network latency reported to NCCL, in microseconds. `auto` goes by the provider.
+    /// Network latency reported to NCCL, in microseconds. `auto` goes by the provider and the
+    /// EC2 instance type.
     Transport "NET_LATENCY" (aliased) net_latency: Option<usize> = "auto",
         parse::unless(&["auto"], parse::integer(0..=1_000_000));
+    /// The EC2 instance type to tune for on EFA, such as `p5.48xlarge`. `auto` asks the host.
+    Transport "FORCE_PRODUCT_NAME" (aliased) product_name: Option<String> = "auto",
+        parse::unless(&["auto"], parse::text);
     /// Register GPU memory by address even where dmabuf works.
     Transport "DISABLE_DMABUF" (aliased) disable_dmabuf: bool = "off", parse::switch;
     /// Skip the read that makes received data visible to the GPU.

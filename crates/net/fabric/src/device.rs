@@ -17,8 +17,10 @@ pub struct RailInfo {
 /// One to four rails that NCCL sees as one NIC.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Device {
-    /// Unique among this process's devices, since NCCL keys them by it.
+    /// The names of its NICs.
     pub name: String,
+    /// What NCCL knows it by. NCCL takes devices of one name for the same, whoever lists them.
+    pub nccl_name: String,
     /// The libfabric provider.
     pub provider: String,
     /// The rails, in order.
@@ -58,12 +60,12 @@ impl Device {
 
 /// The devices of this host.
 pub trait Network: Send {
-    /// Every device, by NCCL's index. Indices never change; [`Network::merge`] appends.
+    /// Every device, by NCCL's index. The physical ones come first, and never change.
     fn devices(&self) -> &[Device];
 
-    /// Makes one device of the rails of several, or finds the one already made, and returns its
-    /// index.
-    fn merge(&mut self, devices: &[usize]) -> Result<usize, Error>;
+    /// Makes one device of the rails of one or more physical ones. It takes the place of the merged
+    /// devices from `index` on, or follows them if there are none.
+    fn merge(&mut self, devices: &[usize], index: usize) -> Result<(), Error>;
 
     /// Opens a device. Each fabric is independent of the others, and may be used on any thread.
     fn open(&mut self, device: usize, traffic_class: Option<u8>) -> Result<Box<dyn Fabric>, Error>;

@@ -88,8 +88,10 @@ pub struct Caps {
     /// Whether writes had better avoid the first rail: they would hold up the caller there, and
     /// it adds no wire to the others.
     pub spare_first_rail: bool,
-    /// Whether registrations outlive an endpoint, which [`Fabric::renew_endpoint`] needs.
+    /// Whether the keys of registrations outlive an endpoint, which [`Fabric::renew_endpoint`] needs.
     pub renews_endpoints: bool,
+    /// Whether renewing an endpoint registers each region again, so that all of it must stay mapped.
+    pub renews_regions: bool,
 }
 
 /// The end of an operation, or the arrival of a peer's.

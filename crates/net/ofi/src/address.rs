@@ -32,7 +32,8 @@ pub(crate) fn checked(theirs: &[u8], ours: &Address, is_socket: bool) -> Result<
     if theirs.len() != ours.len() || is_socket && theirs.get(..2) != ours.get(..2) {
         return refuse(format!(
             "the peer's address ({} bytes) is not of the same kind as ours ({} bytes); \
-             both ends must use the same provider and IP version",
+             both ends must use the same provider and IP version, and on EFA the same kind of card \
+             and release of libfabric",
             theirs.len(),
             ours.len()
         ));

@@ -12,7 +12,9 @@ use std::path::{Path, PathBuf};
 
 use fabtrace_fabric::Error;
 use fabtrace_settings::parse;
+use fabtrace_topology::Disguise;
 
+use crate::ec2::Instance;
 use crate::gpu::WITHOUT_LL128;
 use crate::select::Choice;
 use crate::variable;
@@ -48,20 +50,22 @@ pub(crate) fn needs(choice: &Choice) -> Vec<Need> {
         .iter()
         .map(|v| text(v.name, v.value, v.harm))
         .collect();
-    if !quirks.is_tcp() && !choice.profile.ordered {
-        needs.push(text("NCCL_PROTO", WITHOUT_LL128, None));
+    let tuning = choice.instance.into_iter().flat_map(Instance::variables);
+    needs.extend(tuning.map(|(name, value)| text(name, value, None)));
+    if !quirks.is_tcp() && !choice.allows_ll128() {
+        // On these cards AWS does not trust LL either, which needs each 8 bytes to land whole.
+        let protocols = choice.instance.map_or(WITHOUT_LL128, |_| "Simple");
+        needs.push(text("NCCL_PROTO", protocols, None));
     }
     if let Some(name) = quirks.fork_variable.filter(|_| fork_needs_help()) {
         let harm = "on this kernel a fork, as data loaders do, aborts the process or corrupts data";
         needs.push(text(name, "1", Some(harm)));
     }
-    if let Some(xml) = topology_xml(choice) {
-        let harm =
-            Some("NCCL plans for the PCIe link of one NIC, and not for all of a device's rails");
+    if let Some((xml, harm)) = topology_file(choice) {
         needs.push(Need {
             name: TOPOLOGY,
             value: Value::File(xml),
-            harm,
+            harm: Some(harm),
         });
     }
     needs.retain(|need| !need.is_met());
@@ -109,7 +113,16 @@ impl Need {
     }
 }
 
-fn topology_xml(choice: &Choice) -> Option<String> {
+/// The file that this host needs, if any, and what happens without it.
+fn topology_file(choice: &Choice) -> Option<(String, &'static str)> {
+    if let Some(disguise) = choice.instance.and_then(|instance| instance.disguise) {
+        let nics = Vec::from_iter(choice.nics.iter().filter_map(|nic| nic.pci.as_ref()));
+        let harm = match disguise {
+            Disguise::HiddenSwitches => "NCCL leaves GPUDirect off on this instance type",
+            Disguise::HiddenSockets => "NCCL does not know which GPUs share a CPU",
+        };
+        return Some((disguise.nccl_xml(&nics, &choice.gpus)?, harm));
+    }
     let places = |group: &Vec<usize>| {
         group
             .iter()
@@ -117,7 +130,8 @@ fn topology_xml(choice: &Choice) -> Option<String> {
             .collect()
     };
     let groups: Vec<_> = choice.groups.iter().filter_map(places).collect();
-    fabtrace_topology::nccl_xml(&groups, &choice.gpus)
+    let harm = "NCCL plans for the PCIe link of one NIC, and not for all of a device's rails";
+    Some((fabtrace_topology::nccl_xml(&groups, &choice.gpus)?, harm))
 }
 
 /// The file is named after its content and appears whole, so many hosts can share the folder.

@@ -5,8 +5,10 @@
 //! (`fabric`), which reaches libfabric only through the owning types of `raw`.
 
 mod address;
+mod ec2;
 mod environment;
 mod fabric;
+mod filter;
 mod gpu;
 mod ip;
 mod network;

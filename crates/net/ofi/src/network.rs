@@ -13,6 +13,7 @@ use crate::gpu::GpuPath;
 use crate::ip::{self, Wishes};
 use crate::quirks::Medium;
 use crate::select::Choice;
+use crate::variable;
 
 /// The devices of this host.
 #[derive(Debug)]
@@ -37,12 +38,13 @@ impl OfiNetwork {
             let chosen = Wishes::from_env(&choice.provider).for_lifelines(&ip::up()?);
             chosen.map_err(|why| Error::new("choosing an interface", why))
         };
+        let usual_latency_us = (choice.instance).map_or(quirks.latency_us, |it| it.latency_us);
         let mut network = Self {
             gpu: GpuPath::decide(&choice, settings)?,
             devices: Vec::new(),
             latency_us: settings
                 .net_latency
-                .map_or(quirks.latency_us, |us| us as u32),
+                .map_or(usual_latency_us, |us| us as u32),
             lifeline_ip: (!quirks.is_tcp()).then(lifeline_ip).transpose()?,
             port_range: ip::port_range(&choice.provider),
             warned_of_class: false,
@@ -94,12 +96,10 @@ impl OfiNetwork {
             .ok_or_else(|| Error::new("fi_getinfo", "an interface has no address"))?;
         let ips = distinct.iter().filter_map(|nic| nic.info.ip());
         let is_spare = |ip: &IpAddr| *ip != lifeline_ip && ip.is_ipv4() == lifeline_ip.is_ipv4();
+        let name = Vec::from_iter(distinct.iter().map(|nic| &*nic.name)).join("+");
         Ok(Device {
-            name: distinct
-                .iter()
-                .map(|nic| &*nic.name)
-                .collect::<Vec<_>>()
-                .join("+"),
+            nccl_name: self.nccl_name(&name),
+            name,
             provider: self.choice.provider.clone(),
             rails: rails.iter().map(rail).collect(),
             pci_path: leader.pci.as_ref().map(|pci| pci.path().to_owned()),
@@ -119,6 +119,16 @@ impl OfiNetwork {
         })
     }
 
+    /// NCCL's GIN lists the cards that NCCL itself can drive. Under the same name, our index for a
+    /// card would replace GIN's. But a user who has NCCL merge cards calls them by their own names.
+    fn nccl_name(&self, name: &str) -> String {
+        if self.choice.profile.quirks.is_nccls_too && variable("NCCL_NET_FORCE_MERGE").is_none() {
+            format!("{name}/fabtrace")
+        } else {
+            name.into()
+        }
+    }
+
     fn traffic_class(&mut self, asked: u8) -> Option<u32> {
         let class = self.choice.profile.quirks.traffic_class.translate(asked);
         if class.is_none() && asked != 0 && !std::mem::replace(&mut self.warned_of_class, true) {
@@ -134,7 +144,7 @@ impl Network for OfiNetwork {
         &self.devices
     }
 
-    fn merge(&mut self, devices: &[usize]) -> Result<usize, Error> {
+    fn merge(&mut self, devices: &[usize], index: usize) -> Result<(), Error> {
         let refuse = |why: String| Err(Error::new("makeVDevice", why));
         let mut rails = Vec::new();
         for (position, &device) in devices.iter().enumerate() {
@@ -156,15 +166,13 @@ impl Network for OfiNetwork {
                 rails.len()
             ));
         }
-        if let Some(known) = self.choice.groups.iter().position(|known| *known == rails) {
-            return Ok(known);
-        }
-        self.devices.push(Device {
+        let merged = Device {
             merged: devices.to_vec(),
             ..self.describe(&rails)?
-        });
-        self.choice.groups.push(rails);
-        Ok(self.devices.len() - 1)
+        };
+        self.devices.splice(index.., [merged]);
+        self.choice.groups.splice(index.., [rails]);
+        Ok(())
     }
 
     fn open(&mut self, device: usize, traffic_class: Option<u8>) -> Result<Box<dyn Fabric>, Error> {

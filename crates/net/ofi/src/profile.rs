@@ -6,13 +6,19 @@ use libfabric_sys as sys;
 use crate::fabric::Rail;
 use crate::nic::Nic;
 use crate::quirks::{Medium, Ordering, Quirks};
-use crate::raw::{Endpoint, signals};
+use crate::raw::{Endpoint, Version, signals};
 
 /// The terms on which a provider's endpoints are opened.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Profile {
     pub(crate) quirks: &'static Quirks,
     pub(crate) immediate: bool,
+    /// Whether the provider leaves a write to the card, and does not make it of messages.
+    pub(crate) writes_natively: bool,
+    /// The completion level of a write that carries immediate data.
+    pub(crate) write_completion: u64,
+    /// Whether a rail's endpoints can share one address vector.
+    pub(crate) shares_vectors: bool,
     pub(crate) max_packet: usize,
     /// Whether each aligned 128 bytes of a write land in order, and once.
     pub(crate) ordered: bool,
@@ -23,10 +29,22 @@ pub(crate) struct Profile {
 impl Profile {
     /// Opens an endpoint on the first of `nics` to see which options it takes. `hmem` says whether
     /// they were offered with GPU memory.
-    pub(crate) fn probe(quirks: &'static Quirks, nics: &[Nic], hmem: bool) -> Result<Self, Error> {
+    pub(crate) fn probe(
+        quirks: &'static Quirks,
+        libfabric: Version,
+        nics: &[Nic],
+        hmem: bool,
+    ) -> Result<Self, Error> {
         let mut profile = Self {
             quirks,
-            immediate: quirks.immediate && nics.iter().all(|nic| nic.info.has_immediate()),
+            immediate: quirks.has_immediates(nics.iter().map(|nic| &nic.info)),
+            writes_natively: !quirks.may_emulate_writes,
+            write_completion: match libfabric < quirks.awaits_handshake_from {
+                // At this level every release waits for the handshake.
+                true => sys::FI_DELIVERY_COMPLETE,
+                false => quirks.completion(),
+            },
+            shares_vectors: libfabric >= quirks.shares_vectors_from,
             max_packet: quirks.max_packet,
             ordered: false,
             hmem: Err(
@@ -38,10 +56,14 @@ impl Profile {
             return Ok(profile);
         }
         signals::preserved(|| {
-            let rail = Rail::open(nics[0].info.with_traffic_class(None)?, quirks)?;
-            let endpoint = rail.endpoint(0)?;
+            let rail = Rail::open(nics[0].info.with_traffic_class(None)?, &profile)?;
+            let endpoint = rail.endpoint(&*rail.directory()?, 0, None)?;
+            if quirks.may_emulate_writes {
+                profile.writes_natively =
+                    endpoint.option(sys::FI_OPT_EFA_EMULATED_WRITE) == Some([0]);
+            }
             if hmem {
-                profile.hmem = forbid_cuda_calls(&endpoint, quirks);
+                profile.hmem = profile.forbid_cuda_calls(&endpoint);
             }
             profile.ordered = match quirks.ordering {
                 Ordering::None => false,
@@ -66,9 +88,13 @@ impl Profile {
         self.quirks.passive_target && self.ordered
     }
 
-    /// Opens and enables an endpoint that has all that the probe found.
-    pub(crate) fn start(&self, rail: &Rail, port: u16) -> Result<(Endpoint, Address), Error> {
-        let endpoint = rail.endpoint(port)?;
+    /// Whether each rail has a second endpoint, for packets. Emulated writes take turns with them.
+    pub(crate) fn packets_apart(&self) -> bool {
+        self.quirks.packets_apart && self.writes_natively && self.shares_vectors
+    }
+
+    /// Enables an endpoint, with all that the probe found.
+    pub(crate) fn start(&self, endpoint: Endpoint) -> Result<(Endpoint, Address), Error> {
         let unlike_the_first = |what| {
             Error::new(
                 "fi_setopt",
@@ -80,7 +106,8 @@ impl Profile {
             let _ = endpoint.set_flag(sys::FI_OPT_SHARED_MEMORY_PERMITTED, false);
         }
         if self.hmem.is_ok() {
-            forbid_cuda_calls(&endpoint, self.quirks).map_err(unlike_the_first)?;
+            self.forbid_cuda_calls(&endpoint)
+                .map_err(unlike_the_first)?;
         }
         if self.ordered && self.quirks.ordering == Ordering::EfaOption {
             let result = endpoint.set_flag(IN_ORDER, true);
@@ -89,23 +116,20 @@ impl Profile {
         let address = endpoint.enable()?;
         Ok((endpoint, address))
     }
+
+    /// A CUDA call made by the provider can block behind the NCCL kernel that waits for its result.
+    fn forbid_cuda_calls(&self, endpoint: &Endpoint) -> Result<(), &'static str> {
+        match endpoint.set_flag(sys::FI_OPT_CUDA_API_PERMITTED, false) {
+            Ok(()) => Ok(()),
+            // A release without the option copies nothing as long as the card does the writing.
+            Err(sys::FI_ENOPROTOOPT | sys::FI_ENOSYS)
+                if self.quirks.medium == Medium::Rdma && self.writes_natively =>
+            {
+                Ok(())
+            }
+            Err(_) => Err("cannot move GPU memory without CUDA calls, which can deadlock NCCL"),
+        }
+    }
 }
 
 const IN_ORDER: std::ffi::c_int = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;
-
-/// A CUDA call made by the provider can block behind the NCCL kernel that waits for its result.
-fn forbid_cuda_calls(endpoint: &Endpoint, quirks: &Quirks) -> Result<(), &'static str> {
-    let emulated = || {
-        quirks.may_emulate_writes && endpoint.option(sys::FI_OPT_EFA_EMULATED_WRITE) != Some([0])
-    };
-    match endpoint.set_flag(sys::FI_OPT_CUDA_API_PERMITTED, false) {
-        Ok(()) => Ok(()),
-        // A release without the option copies nothing as long as the card does the writing.
-        Err(sys::FI_ENOPROTOOPT | sys::FI_ENOSYS)
-            if quirks.medium == Medium::Rdma && !emulated() =>
-        {
-            Ok(())
-        }
-        Err(_) => Err("cannot move GPU memory without CUDA calls, which can deadlock NCCL"),
-    }
-}

@@ -4,7 +4,11 @@
 //! every registration mode is honoured, `FI_RX_CQ_DATA` turns immediates off, address lengths and
 //! queue depths are the provider's own, and no RMA transfer is ever empty.
 
+use fabtrace_settings::parse;
 use libfabric_sys as sys;
+
+use crate::raw::{Info, Version};
+use crate::variable;
 
 /// How bytes get from one process to another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,6 +59,20 @@ const NO_MR_CACHE: Variable = Variable {
     harm: Some("libfabric may keep deregistered memory open to peers"),
 };
 
+/// cxi takes no descriptors, so without its cache it would pin memory for every transfer. This ends
+/// a peer's access with the registration, and leaves the cache on.
+const NO_KEY_CACHE: Variable = Variable {
+    name: "FI_CXI_PROV_KEY_CACHE",
+    ..NO_MR_CACHE
+};
+
+/// Each efa endpoint sets 9 MiB aside for messages that find no receive, which the plugin never sends.
+const NO_SPARE_BUFFERS: Variable = Variable {
+    name: "FI_EFA_RX_COPY_UNEXP",
+    value: "0",
+    harm: None,
+};
+
 /// When a socket is full, tcp reports a small transfer done while it still holds the bytes. They
 /// then leave at the next poll, which for an idle connection is the housekeeping thread's.
 const fn no_staging(name: &'static str) -> Variable {
@@ -79,14 +97,32 @@ pub(crate) struct Quirks {
     pub(crate) medium: Medium,
     /// Whether its claim to immediate data can be believed.
     pub(crate) immediate: bool,
+    /// A variable that, switched off, makes that claim false.
+    pub(crate) immediate_switch: Option<&'static str>,
     /// The largest message that needs no rendezvous, unless the endpoint reports its own limit.
     pub(crate) max_packet: usize,
     /// Completion queue entries; 0 where the provider's default is ample or the queue grows.
     pub(crate) queue_size: usize,
+    /// How deep an endpoint's queues need to be, if each entry costs a buffer of the provider's own
+    /// and the depth does not limit what may be posted.
+    pub(crate) depth: Option<usize>,
+    /// Whether packets had better leave by an endpoint of their own, and not wait behind writes.
+    pub(crate) packets_apart: bool,
+    /// The first release in which an address vector can serve more than one endpoint.
+    pub(crate) shares_vectors_from: Version,
+    /// The first release that hears from a peer before it chooses how to emulate a write to it.
+    pub(crate) awaits_handshake_from: Version,
+    /// The first release that registers a dmabuf correctly.
+    pub(crate) dmabuf_from: Version,
+    /// Whether NCCL can drive its cards too, so that NCCL's names and variables for cards apply.
+    pub(crate) is_nccls_too: bool,
     /// Whether writes land with no polling at the target. They land only once if they are ordered.
     pub(crate) passive_target: bool,
     /// Whether it may carry out a write in software, by sending and copying.
     pub(crate) may_emulate_writes: bool,
+    /// Whether a failure may bear the context of an operation that it no longer has. Such a provider
+    /// must keep nothing in its contexts.
+    pub(crate) misnames_failures: bool,
     pub(crate) ordering: Ordering,
     pub(crate) traffic_class: TrafficClass,
     /// The variable that makes `fork` safe on kernels that do not copy pinned pages.
@@ -100,10 +136,18 @@ const UNKNOWN: Quirks = Quirks {
     name: "",
     medium: Medium::Unknown,
     immediate: false,
+    immediate_switch: None,
     max_packet: usize::MAX,
     queue_size: 0,
+    depth: None,
+    packets_apart: false,
+    shares_vectors_from: Version(0, 0),
+    awaits_handshake_from: Version(0, 0),
+    dmabuf_from: Version::DMABUF,
+    is_nccls_too: false,
     passive_target: false,
     may_emulate_writes: false,
+    misnames_failures: false,
     ordering: Ordering::None,
     traffic_class: TrafficClass::Dscp,
     fork_variable: None,
@@ -139,23 +183,38 @@ const EFA: Quirks = Quirks {
     max_packet: usize::MAX,
     // Peers' writes take entries too, and the device's queue does not grow.
     queue_size: 16 << 10,
+    depth: Some(128),
+    packets_apart: true,
+    shares_vectors_from: Version(2, 2),
+    // Until then it may ask a peer that cannot read to read. The peer then frees a buffer twice, and
+    // later writes are reported whole though they have holes.
+    awaits_handshake_from: Version(1, 19),
     // The first write to a peer waits for its handshake.
     passive_target: false,
     may_emulate_writes: true,
+    // Before 2.1 it fails an operation once for each lost packet, and a lost handshake under whatever
+    // context its buffer held before.
+    misnames_failures: true,
     ordering: Ordering::EfaOption,
     traffic_class: TrafficClass::Named,
     fork_variable: Some("FI_EFA_FORK_SAFE"),
-    variables: &[NO_MR_CACHE],
+    variables: &[NO_MR_CACHE, NO_SPARE_BUFFERS],
     latency_us: 75,
+    ..UNKNOWN
 };
 
 /// The providers that fabtrace knows, best first. Any other that has the capabilities comes last.
 const TABLE: &[Quirks] = &[
     Quirks {
         name: "efa-direct",
+        // `fi_getinfo` asks only the device, but the queue pair obeys this too.
+        immediate_switch: Some("FI_EFA_USE_UNSOLICITED_WRITE_RECV"),
         max_packet: 8 << 10,
+        depth: None,
+        variables: &[NO_MR_CACHE],
         passive_target: true,
         may_emulate_writes: false,
+        misnames_failures: false,
         ..EFA
     },
     EFA,
@@ -164,8 +223,10 @@ const TABLE: &[Quirks] = &[
         medium: Medium::Rdma,
         // It reports 8 bytes of immediate data even while `fi_writedata` is switched off.
         immediate: false,
+        // Until then it reads the description as a plain range, and registers no bytes.
+        dmabuf_from: Version(2, 5),
         traffic_class: TrafficClass::Named,
-        variables: &[NO_MR_CACHE],
+        variables: &[NO_KEY_CACHE],
         ..UNKNOWN
     },
     Quirks {
@@ -177,6 +238,7 @@ const TABLE: &[Quirks] = &[
         passive_target: false,
         ordering: Ordering::Driver("mlx5_core"),
         traffic_class: TrafficClass::Ignored,
+        is_nccls_too: true,
         fork_variable: Some("RDMAV_FORK_SAFE"),
         variables: &[NO_MR_CACHE],
         ..UNKNOWN
@@ -203,6 +265,17 @@ impl Quirks {
             .enumerate()
             .find(|(_, row)| row.name == provider);
         row.unwrap_or((TABLE.len(), &UNKNOWN))
+    }
+
+    /// Whether writes on these NICs can carry immediate data that consumes no posted receive.
+    pub(crate) fn has_immediates<'a>(&self, mut nics: impl Iterator<Item = &'a Info>) -> bool {
+        let switch = self.immediate_switch.and_then(variable);
+        let is_off = switch.is_some_and(|value| parse::switch(&value) == Ok(false));
+        self.immediate && !is_off && nics.all(Info::has_immediate)
+    }
+
+    pub(crate) fn is_efa(&self) -> bool {
+        self.ordering == Ordering::EfaOption
     }
 
     /// Receives may fill only half of a completion queue that cannot grow.

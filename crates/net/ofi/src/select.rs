@@ -6,13 +6,14 @@ use fabtrace_fabric::{Error, MAX_RAILS};
 use fabtrace_settings::Settings;
 use fabtrace_topology::{self as topology, Pci, Sysfs};
 
+use crate::ec2::Instance;
 use crate::ip::{self, Interface, Wishes};
 use crate::nic::Nic;
 use crate::profile::Profile;
 use crate::quirks::{Medium, Quirks};
 use crate::raw::{Hints, Info, Library, Version};
 use crate::threads::{Host, Threads};
-use crate::variable;
+use crate::{filter, variable};
 
 /// Providers that reach only this host.
 const LOCAL: &[&str] = &["shm", "sm2"];
@@ -34,6 +35,8 @@ pub(crate) struct Choice {
     pub(crate) profile: Profile,
     pub(crate) nics: Vec<Nic>,
     pub(crate) gpus: Vec<Pci>,
+    /// On EFA, the EC2 instance type, if it is known.
+    pub(crate) instance: Option<&'static Instance>,
     /// For each device, the NIC of each rail.
     pub(crate) groups: Vec<Vec<usize>>,
     /// Whether the rails after a device's first get progress threads.
@@ -42,13 +45,21 @@ pub(crate) struct Choice {
     pub(crate) warnings: Vec<String>,
 }
 
+impl Choice {
+    /// Whether each aligned 128 bytes of a write land in order.
+    pub(crate) fn allows_ll128(&self) -> bool {
+        let is_vouched_for = self.instance.is_some_and(|instance| instance.keeps_order);
+        self.profile.ordered || is_vouched_for && self.profile.writes_natively
+    }
+}
+
 /// A provider that meets the protocol's needs, with its entries.
 #[derive(Debug)]
 struct Offer {
     provider: String,
     quirks: &'static Quirks,
-    /// Whether the entries take GPU memory.
-    hmem: bool,
+    /// What its entries were asked for with.
+    hints: Hints,
     entries: Vec<Info>,
 }
 
@@ -62,7 +73,7 @@ pub(crate) fn choose(
     let mut offers = offers(library)?.into_iter();
     while let Some(offer) = offers.next() {
         let (provider, quirks) = (offer.provider.clone(), offer.quirks);
-        let reason = match offer.accept(library.version, settings) {
+        let reason = match offer.accept(library, settings) {
             Ok(choice) => {
                 passed_over.extend(offers.map(|other| other.outranked_by(&provider)));
                 return Ok(choice);
@@ -95,11 +106,13 @@ fn offers(library: &'static Library) -> Result<Vec<Offer>, Error> {
     // may consume receives can choose to have them do so, hence that is offered second.
     for (hmem, rx_cq_data) in [(true, false), (true, true), (false, false), (false, true)] {
         let mut found = BTreeMap::new();
-        for info in library.offers(Hints {
+        let hints = Hints {
             hmem,
             rx_cq_data,
+            own_keys: false,
             hidden,
-        })? {
+        };
+        for info in library.offers(hints)? {
             let provider = info.provider();
             let (rank, quirks) = Quirks::of(&provider);
             // Sockets can be fed from GPU memory only by copying it.
@@ -109,7 +122,7 @@ fn offers(library: &'static Library) -> Result<Vec<Offer>, Error> {
             let offer = Offer {
                 provider: provider.clone(),
                 quirks,
-                hmem,
+                hints,
                 entries: Vec::new(),
             };
             found
@@ -121,7 +134,10 @@ fn offers(library: &'static Library) -> Result<Vec<Offer>, Error> {
         found.append(&mut offers);
         offers = found;
     }
-    Ok(offers.into_values().collect())
+    let mut offers: Vec<_> = offers.into_iter().collect();
+    // A hobbled offer goes just after the one that is next in rank.
+    offers.sort_by_key(|((rank, _), offer)| 2 * rank + 3 * usize::from(offer.is_hobbled()));
+    Ok(offers.into_iter().map(|(_, offer)| offer).collect())
 }
 
 /// In 1.16 and 1.17 the native endpoint of tcp is a provider of its own, `net`, which
@@ -133,7 +149,7 @@ fn wants_hidden_net(version: Version, filter: Option<&str>) -> bool {
 
 impl Offer {
     /// The choice of this provider, or why it cannot be used.
-    fn accept(self, libfabric: Version, settings: &Settings) -> Result<Choice, String> {
+    fn accept(self, library: &'static Library, settings: &Settings) -> Result<Choice, String> {
         if self.is_local() {
             return Err(LOCAL_ONLY.into());
         }
@@ -155,12 +171,21 @@ impl Offer {
         if nics.is_empty() {
             return Err("none of its links is up".into());
         }
+        if self.quirks.is_nccls_too {
+            keep_listed(&mut nics, &sysfs)?;
+        }
         if !is_tcp {
             // Peers pair their rails by position, and the PCI order is what alike hosts share.
             nics.sort_by(|a, b| a.pci.cmp(&b.pci));
         }
-        let profile = Profile::probe(self.quirks, &nics, self.hmem).map_err(|e| e.to_string())?;
+        let profile = Profile::probe(self.quirks, library.version, &nics, self.hints.hmem)
+            .map_err(|e| e.to_string())?;
         let gpus = sysfs.gpus();
+        let product = settings
+            .product_name
+            .clone()
+            .or_else(|| sysfs.product_name());
+        let product = product.filter(|_| self.quirks.is_efa());
         let host = Host::this(gpus.len());
         let threads = Threads::decide(settings.progress_threads, self.quirks.medium, host);
         // Interfaces may lead to different networks, so they are joined only on request.
@@ -183,12 +208,17 @@ impl Offer {
                 )
             }
         };
+        let is_plural = |group: &Vec<usize>| group.iter().any(|&nic| nic != group[0]);
+        if settings.failover.unwrap_or(groups.iter().any(is_plural)) {
+            make_renewable(&mut nics, library, self.hints).map_err(|error| error.to_string())?;
+        }
         Ok(Choice {
-            libfabric,
+            libfabric: library.version,
             provider: self.provider,
             profile,
             nics,
             gpus,
+            instance: product.as_deref().and_then(Instance::of),
             groups,
             threads,
             warnings,
@@ -199,9 +229,18 @@ impl Offer {
         LOCAL.contains(&&*self.provider)
     }
 
+    /// Whether it lacks the immediate data that earned it its rank. Each write then takes three
+    /// trips across the network, in place of one.
+    fn is_hobbled(&self) -> bool {
+        self.quirks.immediate_switch.is_some() && !self.quirks.has_immediates(self.entries.iter())
+    }
+
     fn outranked_by(self, better: &str) -> PassedOver {
         let reason = match self.quirks.medium {
             _ if self.is_local() => LOCAL_ONLY.into(),
+            _ if self.is_hobbled() => {
+                format!("its writes carry no immediate data here, so {better} is preferred")
+            }
             Medium::LayeredTcp => format!("rxm adds latency and memory, so {better} is preferred"),
             Medium::Unknown => {
                 "its quirks are not known, so it is used only if FI_PROVIDER leaves no other".into()
@@ -223,6 +262,40 @@ fn cards_that_are_up(mut entries: Vec<Info>) -> Vec<Info> {
     entries.sort_by_key(|entry| (entry.domain(), entry.ip().is_none_or(|ip| ip.is_ipv6())));
     entries.dedup_by_key(|entry| entry.domain());
     entries
+}
+
+/// Failover replaces endpoints. Where registrations end with their endpoint, they must be made again
+/// under the keys that peers already hold, so this takes the entries that leave keys to us.
+fn make_renewable(nics: &mut [Nic], library: &'static Library, hints: Hints) -> Result<(), Error> {
+    if nics[0].info.keys_outlive_endpoints() {
+        return Ok(());
+    }
+    let own_keys = true;
+    let mut entries = library.offers(Hints { own_keys, ..hints })?;
+    let name = |info: &Info| (info.provider(), info.domain());
+    for nic in nics {
+        if let Some(at) = entries.iter().position(|it| name(it) == name(&nic.info)) {
+            nic.info = entries.remove(at);
+        }
+    }
+    Ok(())
+}
+
+/// Leaves out the cards that `NCCL_IB_HCA` does, such as those that are there for storage.
+fn keep_listed(nics: &mut Vec<Nic>, sysfs: &Sysfs) -> Result<(), String> {
+    let Some(list) = variable("NCCL_IB_HCA") else {
+        return Ok(());
+    };
+    let port = |nic: &Nic| sysfs.active_port(&nic.name).unwrap_or(1);
+    let all = Vec::from_iter(nics.iter().map(|nic| format!("{}:{}", nic.name, port(nic))));
+    nics.retain(|nic| filter::matches(&list, &nic.name, Some(port(nic))));
+    if nics.is_empty() {
+        return Err(format!(
+            "NCCL_IB_HCA={list} allows none of {}",
+            all.join(", ")
+        ));
+    }
+    Ok(())
 }
 
 /// An entry of tcp's for each interface. The provider may have made none for it: given a list or an

@@ -23,6 +23,8 @@ pub struct Survey {
     pub gpu_memory: Option<String>,
     /// Whether there are progress threads and why, as the end of a sentence about them.
     pub progress_threads: Option<String>,
+    /// How far NCCL's symmetric memory reaches, as the end of a sentence about it.
+    pub symmetric_memory: Option<String>,
     /// Every provider but the one in use.
     pub passed_over: Vec<PassedOver>,
     /// What the plugin would warn of.
@@ -79,6 +81,11 @@ impl Survey {
         }
         self.gpu_memory = Some(network.gpu.to_string());
         self.progress_threads = Some(choice.threads.to_string());
+        let reach = match choice.profile.quirks.is_nccls_too {
+            true => "spans hosts only through NCCL's own GIN, whose traffic fabtrace does not see",
+            false => "does not span hosts, and NCCL will not say so: fabtrace has no GIN",
+        };
+        self.symmetric_memory = Some(reach.into());
         self.warnings = network.warnings();
         Ok(())
     }

@@ -109,7 +109,8 @@ impl Fabric for SimFabric {
             passive_target: profile.passive_target,
             costly_packets: profile.costly_packets,
             spare_first_rail: profile.spare_first_rail,
-            renews_endpoints: !profile.regions_on_port,
+            renews_endpoints: true,
+            renews_regions: profile.regions_on_port,
         }
     }
 
@@ -144,7 +145,7 @@ impl Fabric for SimFabric {
         out: &mut Vec<Completion>,
     ) -> Result<(), Error> {
         let (state, port) = (&mut *self.world.state(), port.0 as usize);
-        assert!(!state.profile.regions_on_port && state.ports[port].open);
+        assert!(state.ports[port].open);
         state.close_endpoint(port, rail);
         let host = &mut state.hosts[self.host.0];
         out.append(&mut host.completions);

@@ -9,6 +9,8 @@ use crate::world::{Endpoint, HostId, State, passes};
 /// The key of every host's scratch memory.
 pub(crate) const SCRATCH_KEY: u64 = u64::MAX;
 
+const REPEAT_ONE_IN: u8 = 8;
+
 pub(crate) enum Payload {
     Message,
     Write {
@@ -145,6 +147,11 @@ impl State {
             }
             (&Payload::Write { immediate, .. }, &Stage::HalfWritten { target }) => {
                 self.heap.write(target, &flight.bytes[..half]);
+                // A card that has not heard of its write sends the bytes again, but tells only once.
+                if !self.profile.passive_target && self.rng.u8(..REPEAT_ONE_IN) == 0 {
+                    flight.stage = Stage::Departed;
+                    return Ok(false);
+                }
                 immediate.map(|immediate| Completion::Landed {
                     rail: flight.rail,
                     immediate,

@@ -24,6 +24,7 @@ impl Default for Null {
                 name: "null".to_owned(),
                 speed_mbps: 0,
             }],
+            nccl_name: "null".into(),
             pci_path: None,
             guid: 0,
             port: 0,
@@ -44,8 +45,8 @@ impl Network for Null {
         &self.0
     }
 
-    fn merge(&mut self, _: &[usize]) -> Result<usize, Error> {
-        Ok(0)
+    fn merge(&mut self, _: &[usize], _: usize) -> Result<(), Error> {
+        Err(Error::new("makeVDevice", "there is only one device"))
     }
 
     fn open(&mut self, _: usize, _: Option<u8>) -> Result<Box<dyn Fabric>, Error> {
@@ -83,6 +84,7 @@ impl Fabric for NullFabric {
             costly_packets: false,
             spare_first_rail: false,
             renews_endpoints: false,
+            renews_regions: false,
         }
     }
 

@@ -64,6 +64,23 @@ impl Sysfs {
             .filter(|&guid| guid != 0)
     }
 
+    /// The first of an RDMA device's ports that is active, which is the one that libfabric uses.
+    pub fn active_port(&self, device: &str) -> Option<u32> {
+        let ports = fs::read_dir(self.class("infiniband", device, "ports")).ok()?;
+        let is_active = |port: &fs::DirEntry| {
+            read::<String>(&port.path().join("state")).is_some_and(|it| it.ends_with(": ACTIVE"))
+        };
+        let active = ports.flatten().filter(is_active);
+        active
+            .filter_map(|port| port.file_name().to_str()?.parse().ok())
+            .min()
+    }
+
+    /// The host's model, which on EC2 is its instance type.
+    pub fn product_name(&self) -> Option<String> {
+        read(&self.class("dmi", "id", "product_name"))
+    }
+
     fn class(&self, class: &str, name: &str, file: &str) -> PathBuf {
         self.0.join("class").join(class).join(name).join(file)
     }

@@ -41,16 +41,21 @@ pub fn nccl_xml(groups: &[Vec<&Pci>], gpus: &[Pci]) -> Option<String> {
     for node in gpus.iter().map(Pci::numa_node).collect::<BTreeSet<_>>() {
         cpus.entry(node).or_default();
     }
-    let cpu = |(id, node): (&i32, &Node)| {
-        format!(
-            "  <cpu numaid=\"{id}\">\n{}  </cpu>\n",
-            node.elements("    ")
-        )
-    };
-    Some(format!(
-        "<system version=\"1\">\n{}</system>\n",
-        cpus.iter().map(cpu).collect::<String>()
+    let cpus = cpus.iter();
+    Some(system(
+        cpus.map(|(&id, node)| cpu(id, &node.elements("    "))),
     ))
+}
+
+pub(crate) fn cpu(numa_node: i32, elements: &str) -> String {
+    format!("  <cpu numaid=\"{numa_node}\">\n{elements}  </cpu>\n")
+}
+
+pub(crate) fn system(cpus: impl Iterator<Item = String>) -> String {
+    format!(
+        "<system version=\"1\">\n{}</system>\n",
+        String::from_iter(cpus)
+    )
 }
 
 impl Node {

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use fabtrace_topology::{Nic, Pci, Sysfs, group, group_by_count, nccl_xml, nearest_gpus};
+use fabtrace_topology::{Disguise, Nic, Pci, Sysfs, group, group_by_count, nccl_xml, nearest_gpus};
 use tempfile::TempDir;
 
 struct Host {
@@ -229,4 +229,50 @@ fn a_nic_is_found_by_name_through_a_virtio_device() {
         [None, Some(25_000)]
     );
     assert_eq!(sysfs.node_guid("mlx5_0"), Some(0x0c42_a103_0012_34ab));
+}
+
+/// Two bare buses on two NUMA nodes, each with a NIC and two GPUs.
+fn flat_host() -> (Host, Vec<Pci>) {
+    let (mut host, mut nics) = (Host::new(), Vec::new());
+    for numa_node in 0..2 {
+        let bus = host.bridge(numa_node);
+        let nic = host.function(&bus, "0x020000", "0x1d0f", "16");
+        let id = nic.file_name().unwrap().to_str().unwrap();
+        nics.extend(host.sysfs().function(id));
+        (0..2).for_each(|_| _ = host.function(&bus, "0x030200", "0x10de", "16"));
+    }
+    (host, nics)
+}
+
+#[test]
+fn what_a_hypervisor_hides_is_put_back() {
+    let (host, nics) = flat_host();
+    let (nics, gpus) = (Vec::from_iter(&nics), host.sysfs().gpus());
+    // The elements in order, by their first attribute.
+    let outline = |disguise: Disguise| {
+        let xml = disguise.nccl_xml(&nics, &gpus).unwrap();
+        let first = |line: &str| line.split('"').nth(1).unwrap_or("/").replace("0000:", "");
+        Vec::from_iter(xml.lines().skip(1).map(first)).join(" ")
+    };
+    assert_eq!(
+        outline(Disguise::HiddenSwitches),
+        "0 ffff:ff:01.0 01:00.0 02:00.0 00:00.0 / / 1 ffff:ff:02.0 04:00.0 05:00.0 03:00.0 / / /"
+    );
+    assert_eq!(
+        outline(Disguise::HiddenSockets),
+        "0 01:00.0 02:00.0 / 1 04:00.0 05:00.0 00:00.0 03:00.0 / /"
+    );
+    assert_eq!(Disguise::HiddenSwitches.nccl_xml(&nics, &[]), None);
+}
+
+#[test]
+fn a_cards_port_is_its_first_that_is_active() {
+    let host = Host::new();
+    for (port, state) in [(1, "1: DOWN"), (2, "4: ACTIVE"), (10, "4: ACTIVE")] {
+        let port = (host.root.path()).join(format!("class/infiniband/mlx4_0/ports/{port}"));
+        fs::create_dir_all(&port).unwrap();
+        fs::write(port.join("state"), format!("{state}\n")).unwrap();
+    }
+    assert_eq!(host.sysfs().active_port("mlx4_0"), Some(2));
+    assert_eq!(host.sysfs().active_port("mlx4_1"), None);
 }

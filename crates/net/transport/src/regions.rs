@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use fabtrace_fabric::{Access, Buffer, DmaBuf, Error, Fabric, RegionId};
+use fabtrace_fabric::{Access, Buffer, Caps, DmaBuf, Error, Fabric, RegionId};
 
 /// How many regions that start at or below a buffer are tried. A miss only costs a registration.
 const CANDIDATES: usize = 16;
@@ -31,14 +31,17 @@ struct Region {
 #[derive(Debug)]
 pub(crate) struct Regions {
     share: bool,
+    /// Whether a region may serve a part of itself, which can outlive the rest.
+    share_parts: bool,
     /// By start address, then by id.
     regions: BTreeMap<(usize, u32), Region>,
 }
 
 impl Regions {
-    pub(crate) fn new(share: bool) -> Self {
+    pub(crate) fn new(share: bool, caps: Caps) -> Self {
         Self {
             share,
+            share_parts: !caps.renews_regions,
             regions: BTreeMap::new(),
         }
     }
@@ -60,6 +63,7 @@ impl Regions {
             .find(|(_, region)| {
                 region.access == access
                     && region.whole_holds > 0
+                    && (self.share_parts || region.buffer == buffer)
                     && region.buffer.part(buffer.address(), buffer.len()) == Some(buffer)
             });
         if let Some((&(start, id), region)) = found {

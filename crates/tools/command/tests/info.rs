@@ -44,6 +44,7 @@ fn it_shows_devices_settings_and_the_other_providers() {
     for part in [
         "└─ rail 1  lo",
         "staged through host memory",
+        "Symmetric memory does not span hosts",
         "did you mean FABTRACE_SINKS",
     ] {
         assert!(text.contains(part), "no {part:?} in {text}");

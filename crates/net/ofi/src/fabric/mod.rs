@@ -1,5 +1,6 @@
 //! [`Fabric`] over libfabric's RDM endpoints.
 
+mod directory;
 mod keys;
 mod operations;
 mod port;
@@ -16,8 +17,9 @@ use fabtrace_fabric::{
 use libfabric_sys as sys;
 use slab::Slab;
 
+use self::directory::Directory;
 use self::operations::{Operation, Operations};
-use self::port::{Port, RailEndpoint};
+use self::port::{Port, RailEndpoint, Traffic};
 pub(crate) use self::rail::Rail;
 use self::regions::Regions;
 use crate::gpu::GpuPath;
@@ -97,13 +99,15 @@ impl OfiFabric {
             passive_target: profile.passive_target(),
             costly_packets: profile.quirks.is_tcp(),
             spare_first_rail: false,
-            renews_endpoints: regions.outlive_endpoints(),
+            renews_endpoints: infos.iter().all(Info::keys_outlive_endpoints),
+            renews_regions: regions.are_made_again(),
         };
-        let open = |info| Rail::open(info, profile.quirks);
+        let open = |info| Rail::open(info, &profile);
         let mut fabric = Self {
             ports: Slab::new(),
             regions,
-            operations: Operations::new().map_err(|error| Error::new("mmap", error))?,
+            operations: Operations::new(profile.quirks.misnames_failures)
+                .map_err(|error| Error::new("mmap", error))?,
             arenas: Vec::new(),
             scratch: None,
             rails: signals::preserved(|| infos.into_iter().map(open).collect::<Result<_, _>>())?,
@@ -162,9 +166,9 @@ impl OfiFabric {
     }
 
     /// An endpoint's place in its port, and its rail.
-    fn place(&mut self, port: PortId, rail: u8) -> Option<(&mut Option<RailEndpoint>, &mut Rail)> {
+    fn place(&mut self, port: PortId, rail: u8) -> Option<(&mut Option<RailEndpoint>, &Rail)> {
         let (port, rail) = (self.ports.get_mut(port.0 as usize)?, usize::from(rail));
-        Some((port.get_mut(rail)?, &mut self.rails[rail]))
+        Some((port.get_mut(rail)?, &self.rails[rail]))
     }
 
     /// Closes endpoints of one port, each given with its rail.
@@ -177,10 +181,10 @@ impl OfiFabric {
             crate::sockets::hang_up(own.iter().filter_map(|(_, own)| own.sockets.as_ref()));
             self.drain(out);
         }
-        self.regions.unbind();
         let mut closed = Vec::new();
         for (rail, own) in own {
-            own.close(&mut self.rails[usize::from(rail)]);
+            self.regions.unbind(rail);
+            drop(own);
             closed.push(rail);
         }
         self.drain(out);
@@ -216,14 +220,15 @@ impl OfiFabric {
     fn start_to(
         &self,
         route: Route,
+        traffic: Traffic,
         span: Span,
         post: impl FnOnce(&Endpoint, Local, u64) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         self.start(route.port, route.rail, span, |own, local| {
             let peer = own
-                .handle(route.peer)
+                .handle(route.peer, traffic)
                 .ok_or_else(|| misuse("the peer was removed"))?;
-            post(&own.endpoint, local, peer)
+            post(own.endpoint(traffic), local, peer)
         })
     }
 
@@ -308,7 +313,7 @@ impl Fabric for OfiFabric {
     ) -> Result<(), Error> {
         let refuse = |why| Error::new("renewing an endpoint", why);
         if !self.caps.renews_endpoints {
-            return Err(refuse("its registrations would end with it"));
+            return Err(refuse("its registrations' keys would end with it"));
         }
         let own = self.ports.get_mut(port.0 as usize);
         let own = own.and_then(|port| port.get_mut(usize::from(rail)));
@@ -316,11 +321,14 @@ impl Fabric for OfiFabric {
         // The old one is still open, so the new one cannot get its address, nor a late write.
         let nic = &self.rails[usize::from(rail)];
         let opened = RailEndpoint::open(nic, &self.profile, &self.port_range);
-        let outcome = opened.as_ref().map(drop).map_err(Error::clone);
-        if let Some(old) = std::mem::replace(own, opened.ok()) {
+        if let Some(old) = own.take() {
             self.close(port, vec![(rail, old)], out);
         }
-        outcome
+        let (new, index) = (opened?, usize::from(rail));
+        let rebound = self.regions.rebind(rail, &self.rails[index], &new);
+        rebound.inspect_err(|_| self.regions.unbind(rail))?;
+        self.ports[port.0 as usize][index] = Some(new);
+        Ok(())
     }
 
     fn address(&self, port: PortId, rail: u8) -> Address {
@@ -336,8 +344,8 @@ impl Fabric for OfiFabric {
     }
 
     fn remove_peer(&mut self, route: Route) {
-        if let Some((Some(own), rail)) = self.place(route.port, route.rail) {
-            own.remove_peer(rail, route.peer);
+        if let Some((Some(own), _)) = self.place(route.port, route.rail) {
+            own.remove_peer(route.peer);
         }
     }
 
@@ -400,7 +408,7 @@ impl Fabric for OfiFabric {
             Span::of(&packet, 0..packet.len()),
             |own, local| {
                 // SAFETY: `hold` keeps the packet and the context until the operation ends.
-                unsafe { own.endpoint.recv(local) }
+                unsafe { own.endpoint(Traffic::Packets).recv(local) }
             },
         );
         self.hold(started, (port, rail), packet, token)
@@ -413,7 +421,8 @@ impl Fabric for OfiFabric {
         len: usize,
         token: Token,
     ) -> Result<(), (Refusal, Packet)> {
-        let started = self.start_to(route, Span::of(&packet, 0..len), |endpoint, local, peer| {
+        let span = Span::of(&packet, 0..len);
+        let started = self.start_to(route, Traffic::Packets, span, |endpoint, local, peer| {
             // SAFETY: as in `post_recv`.
             unsafe { endpoint.send(local, peer, self.profile.quirks.completion()) }
         });
@@ -434,13 +443,10 @@ impl Fabric for OfiFabric {
             is_owned: false,
         };
         let (data, flags) = match write.immediate {
-            Some(data) => (
-                data,
-                sys::FI_REMOTE_CQ_DATA | self.profile.quirks.completion(),
-            ),
+            Some(data) => (data, sys::FI_REMOTE_CQ_DATA | self.profile.write_completion),
             None => (0, sys::FI_DELIVERY_COMPLETE),
         };
-        self.start_to(route, span, |endpoint, local, peer| {
+        self.start_to(route, Traffic::Rma, span, |endpoint, local, peer| {
             // SAFETY: the buffer is lent while it is registered, and the context is kept below.
             unsafe { endpoint.write(local, peer, write.target, data, flags) }
         })?;
@@ -461,7 +467,8 @@ impl Fabric for OfiFabric {
         target: Remote,
         token: Token,
     ) -> Result<(), (Refusal, Packet)> {
-        let started = self.start_to(route, Span::of(&packet, range), |endpoint, local, peer| {
+        let span = Span::of(&packet, range);
+        let started = self.start_to(route, Traffic::Rma, span, |endpoint, local, peer| {
             // SAFETY: as in `post_recv`.
             unsafe { endpoint.write(local, peer, target, 0, sys::FI_DELIVERY_COMPLETE) }
         });
@@ -476,6 +483,7 @@ impl Fabric for OfiFabric {
         };
         self.start_to(
             route,
+            Traffic::Rma,
             Span {
                 region: scratch.region(),
                 range,

@@ -10,8 +10,8 @@ use slab::Slab;
 
 use super::Rail;
 use super::keys::Keys;
-use super::port::Port;
-use crate::gpu::cuda::CuDevice;
+use super::port::{Port, RailEndpoint, Traffic};
+use crate::gpu::cuda::{CuDevice, Export};
 use crate::raw::{Info, MemoryRegion, Registration};
 
 /// The access that the plugin's own buffers need. None of it is remote.
@@ -33,7 +33,17 @@ pub(super) fn access_flags(access: Access, location: Location) -> u64 {
 struct Region {
     buffer: Buffer,
     /// Empty if the provider needs no registration for this use.
-    rails: ArrayVec<MemoryRegion, MAX_RAILS>,
+    rails: ArrayVec<OnRail, MAX_RAILS>,
+    /// The caller closes its dmabuf, so one that will be registered again is kept open here.
+    _export: Option<Export>,
+}
+
+#[derive(Debug)]
+struct OnRail {
+    /// With the key that peers are given.
+    what: Registration,
+    /// None while the rail lacks the endpoint that it must be bound to.
+    registered: Option<MemoryRegion>,
 }
 
 /// A fabric's registrations, under its provider's `FI_MR_*` modes.
@@ -64,8 +74,9 @@ impl Regions {
         self.needs_local || self.endpoint_bound
     }
 
-    pub(super) fn outlive_endpoints(&self) -> bool {
-        !self.endpoint_bound
+    /// Whether a renewed endpoint gets the registrations of the one before it.
+    pub(super) fn are_made_again(&self) -> bool {
+        self.endpoint_bound && self.keys.is_some()
     }
 
     /// Registers `buffer`. `port` is the fabric's only one, if registrations are bound to it.
@@ -78,9 +89,14 @@ impl Regions {
         gpu: Option<(CuDevice, Option<DmaBuf>)>,
     ) -> Result<RegionId, Error> {
         let refuse = |why| Error::new("fi_mr_regattr", why);
+        let dmabuf = gpu.and_then(|(_, dmabuf)| dmabuf);
+        let export = dmabuf.filter(|_| self.are_made_again()).map(Export::keep);
+        let export = export.transpose()?;
+        let kept = export.as_ref().map(Export::dmabuf);
         let mut region = Region {
             buffer,
             rails: ArrayVec::new(),
+            _export: export,
         };
         let port = match port {
             None if self.endpoint_bound => return Err(refuse("the endpoint is closed")),
@@ -91,17 +107,21 @@ impl Regions {
         if wanted || access & sys::FI_REMOTE_WRITE != 0 {
             for (index, rail) in rails.iter().enumerate() {
                 let key = self.keys.as_mut().map_or(Some(0), Keys::next);
-                let what = Registration {
+                let mut what = Registration {
                     buffer,
                     access,
                     key: key.ok_or_else(|| refuse("every key has been used"))?,
                     gpu: gpu.map(|(device, _)| device),
-                    dmabuf: gpu.and_then(|(_, dmabuf)| dmabuf),
+                    dmabuf,
                 };
-                let endpoint = port.and_then(|port| Some(&port[index].as_ref()?.endpoint));
-                region
-                    .rails
-                    .push(MemoryRegion::register(&rail.domain, what, endpoint)?);
+                let own = port.map(|port| port[index].as_ref());
+                let registered = match own {
+                    Some(None) => None,
+                    _ => Some(register(rail, what, own.flatten())?),
+                };
+                what.dmabuf = kept;
+                what.key = registered.as_ref().map_or(what.key, MemoryRegion::key);
+                region.rails.push(OnRail { what, registered });
             }
         }
         Ok(RegionId(self.open.insert(region) as u32))
@@ -111,11 +131,28 @@ impl Regions {
         self.open.try_remove(region.0 as usize);
     }
 
-    /// Ends the registrations that would keep the endpoints from closing.
-    pub(super) fn unbind(&mut self) {
-        if self.endpoint_bound {
-            self.open.clear();
-        }
+    /// Ends the registrations that would keep a rail's endpoint from closing.
+    pub(super) fn unbind(&mut self, rail: u8) {
+        self.bound(rail).for_each(|own| own.registered = None);
+    }
+
+    /// Makes them again for the rail's new endpoint, under the same keys.
+    pub(super) fn rebind(
+        &mut self,
+        index: u8,
+        rail: &Rail,
+        to: &RailEndpoint,
+    ) -> Result<(), Error> {
+        self.bound(index).try_for_each(|own| {
+            own.registered = Some(register(rail, own.what, Some(to))?);
+            Ok(())
+        })
+    }
+
+    fn bound(&mut self, rail: u8) -> impl Iterator<Item = &mut OnRail> {
+        let regions = self.endpoint_bound.then(|| self.open.iter_mut());
+        let regions = regions.into_iter().flatten();
+        regions.filter_map(move |(_, region)| region.rails.get_mut(usize::from(rail)))
     }
 
     /// The descriptor with which a rail may use `range`, if the region covers it.
@@ -128,7 +165,8 @@ impl Regions {
     ) -> Option<*mut c_void> {
         let region = self.open.get(region.0 as usize)?;
         region.buffer.part(range.iov_base.addr(), range.iov_len)?;
-        let registered = region.rails.get(usize::from(rail));
+        let own = region.rails.get(usize::from(rail));
+        let registered = own.and_then(|own| own.registered.as_ref());
         Some(registered.map_or(ptr::null_mut(), MemoryRegion::descriptor))
     }
 
@@ -142,7 +180,16 @@ impl Regions {
         };
         Some(Remote {
             address: address.checked_sub(origin)? as u64,
-            key: region.rails.get(usize::from(rail))?.key(),
+            key: region.rails.get(usize::from(rail))?.what.key,
         })
     }
+}
+
+fn register(
+    rail: &Rail,
+    what: Registration,
+    bound_to: Option<&RailEndpoint>,
+) -> Result<MemoryRegion, Error> {
+    let endpoint = bound_to.map(|own| own.endpoint(Traffic::Rma));
+    MemoryRegion::register(&rail.domain, what, endpoint)
 }

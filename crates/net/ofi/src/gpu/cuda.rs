@@ -1,6 +1,7 @@
 //! The few calls made to the CUDA driver. None is on the data path.
 
 use std::ffi::c_int;
+use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::sync::OnceLock;
 
@@ -30,6 +31,19 @@ pub struct Export {
 }
 
 impl Export {
+    /// Keeps a dmabuf open beyond the registration call that lends it.
+    pub(crate) fn keep(DmaBuf { fd, offset }: DmaBuf) -> Result<Self, Error> {
+        let fd = Private::open(|| {
+            // SAFETY: the call only copies a descriptor, and on success nothing else owns the copy.
+            match unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0) } {
+                -1 => Err(Error::new("copying a dmabuf", io::Error::last_os_error())),
+                // SAFETY: as above.
+                copy => Ok(unsafe { OwnedFd::from_raw_fd(copy) }),
+            }
+        })?;
+        Ok(Self { fd, offset })
+    }
+
     /// The buffer's place in the export, valid while the export lives.
     pub fn dmabuf(&self) -> DmaBuf {
         DmaBuf {

@@ -10,7 +10,6 @@ use fabtrace_settings::Settings;
 
 use self::cuda::{CuDevice, Driver};
 use self::ll128::Ll128;
-use crate::raw::Version;
 use crate::select::Choice;
 use crate::variable;
 
@@ -43,7 +42,7 @@ impl GpuPath {
             Ok(driver) => driver,
             Err(error) => return Ok(Self::Staged(error.to_string())),
         };
-        let ll128 = if choice.profile.ordered {
+        let ll128 = if choice.allows_ll128() {
             Ll128::Off
         } else {
             Ll128::of(variable("NCCL_PROTO").as_deref())
@@ -66,7 +65,7 @@ impl GpuPath {
         } else {
             Self::Direct {
                 driver,
-                no_dmabuf: why_no_dmabuf(driver, choice.libfabric, settings),
+                no_dmabuf: why_no_dmabuf(driver, choice, settings),
             }
         })
     }
@@ -113,13 +112,13 @@ impl GpuPath {
     }
 }
 
-fn why_no_dmabuf(driver: Driver, libfabric: Version, settings: &Settings) -> Option<String> {
+fn why_no_dmabuf(driver: Driver, choice: &Choice, settings: &Settings) -> Option<String> {
+    let (libfabric, needed) = (choice.libfabric, choice.profile.quirks.dmabuf_from);
     if settings.disable_dmabuf {
         Some("FABTRACE_DISABLE_DMABUF is on".into())
-    } else if libfabric < Version::DMABUF {
+    } else if libfabric < needed {
         Some(format!(
-            "it needs libfabric {}, and this is {libfabric}",
-            Version::DMABUF
+            "it needs libfabric {needed}, and this is {libfabric}"
         ))
     } else {
         (!driver.has_dmabuf()).then(|| "the CUDA driver does not support it".into())

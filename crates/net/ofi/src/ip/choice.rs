@@ -5,6 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::{Interface, tcp_variable};
+use crate::filter::{self, items};
 use crate::variable;
 
 /// What the user's variables say of interfaces.
@@ -174,21 +175,9 @@ fn first_tier(all: &[Interface], tests: &[&dyn Fn(&Interface) -> bool]) -> Vec<I
     first.into_iter().flatten().cloned().collect()
 }
 
-/// Reads `filter` as NCCL does: a list of prefixes, of whole names after `=`, and negated after `^`.
-/// An item may have a port after a colon, which says nothing of an interface.
+/// A port in a filter says nothing of an interface.
 fn matches(filter: &str, name: &str) -> bool {
-    let negated = filter.strip_prefix('^');
-    let filter = negated.unwrap_or(filter);
-    let exact = filter.strip_prefix('=');
-    let mut items = items(exact.unwrap_or(filter)).filter_map(|item| item.split(':').next());
-    let is_listed = items.any(|item| name == item || exact.is_none() && name.starts_with(item));
-    is_listed == negated.is_none()
-}
-
-fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(',')
-        .map(str::trim)
-        .filter(|item| !item.is_empty())
+    filter::matches(filter, name, None)
 }
 
 /// Waits briefly for a named interface that has an address and no carrier. The kernel reports the

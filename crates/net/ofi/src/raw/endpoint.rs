@@ -8,7 +8,7 @@ use fabtrace_fabric::{Address, Error, MAX_ADDRESS, Refusal, Remote};
 use libfabric_sys as sys;
 
 use super::object::Object;
-use super::{AddressVector, CompletionQueue, Domain, EventQueue};
+use super::{AddressVector, CompletionQueue, Domain, EventQueue, Info};
 
 /// This process's side of a transfer.
 ///
@@ -33,19 +33,15 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    /// Opens an endpoint that takes options but no transfers until [`Self::enable`]. With a
-    /// `port` other than 0, it listens there.
+    /// Opens an endpoint that takes options but no transfers until [`Self::enable`]. `info` is the
+    /// domain's own, or a copy of it.
     pub(crate) fn open(
         domain: &Rc<Domain>,
-        port: u16,
+        info: &Info,
         queue: &Rc<CompletionQueue>,
         events: Option<&Rc<EventQueue>>,
         peers: &Rc<AddressVector>,
     ) -> Result<Self, Error> {
-        let own = &domain.info;
-        let on_port = |ip| own.on_interface(&own.domain(), (ip, port).into());
-        let moved = own.ip().filter(|_| port != 0).map(on_port).transpose()?;
-        let info = moved.as_ref().unwrap_or(own);
         // SAFETY: the entry is like the one that opened the domain, and the provider copies it. The
         // endpoint keeps the domain, and all that it is bound to.
         let object = unsafe {

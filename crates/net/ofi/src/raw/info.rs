@@ -18,6 +18,8 @@ pub(crate) struct Hints {
     pub(crate) hmem: bool,
     /// Accept that immediate data consumes a posted receive.
     pub(crate) rx_cq_data: bool,
+    /// Insist on choosing the keys of registrations.
+    pub(crate) own_keys: bool,
     /// Include providers that `FI_PROVIDER` hides. The flag for this is internal to libfabric, so
     /// it is only for releases whose source has been read.
     pub(crate) hidden: bool,
@@ -55,9 +57,13 @@ impl Library {
         domain.mr_mode = sys::FI_MR_LOCAL
             | sys::FI_MR_VIRT_ADDR
             | sys::FI_MR_ALLOCATED
-            | sys::FI_MR_PROV_KEY
             | sys::FI_MR_ENDPOINT
-            | sys::FI_MR_HMEM;
+            | sys::FI_MR_HMEM
+            | if hints.own_keys {
+                0
+            } else {
+                sys::FI_MR_PROV_KEY
+            };
         self.query(if hints.hidden { GETINFO_HIDDEN } else { 0 }, Some(&wanted))
     }
 
@@ -130,6 +136,13 @@ impl Info {
         Ok(copy)
     }
 
+    /// Has its endpoints' queues hold at most `depth` entries each.
+    pub(crate) fn limit_depth(&mut self, depth: usize) {
+        // SAFETY: the entry owns its attributes, and is borrowed for this alone.
+        let (sends, receives) = unsafe { (&mut *self.get().tx_attr, &mut *self.get().rx_attr) };
+        (sends.size, receives.size) = (sends.size.min(depth), receives.size.min(depth));
+    }
+
     /// A copy of a tcp entry, whose endpoints listen at `address` on the interface of this name.
     pub(crate) fn on_interface(&self, name: &str, address: SocketAddr) -> Result<Self, Error> {
         let copy = Self::copy_of(self.library, Some(self))?;
@@ -196,6 +209,11 @@ impl Info {
     /// Whether the provider requires one of the `FI_MR_*` modes in `modes`.
     pub(crate) fn needs(&self, modes: c_int) -> bool {
         self.domain_attr().mr_mode & modes != 0
+    }
+
+    /// Whether a peer's key can stay good when an endpoint is replaced.
+    pub(crate) fn keys_outlive_endpoints(&self) -> bool {
+        !(self.needs(sys::FI_MR_ENDPOINT) && self.needs(sys::FI_MR_PROV_KEY))
     }
 
     pub(crate) fn key_size(&self) -> usize {

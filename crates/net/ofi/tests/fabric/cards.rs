@@ -1,5 +1,7 @@
 //! The paths that only RDMA cards and GPUs take, on stand-ins.
 
+use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::os::fd::AsRawFd;
 
 use fabtrace_fabric::{Access, Buffer, DmaBuf, Location};
@@ -11,6 +13,7 @@ use crate::stand_in::{calls, host};
 use crate::{contract, network, settings};
 
 const SAFE: (&str, &str) = ("NCCL_PROTO", "^LL128");
+const VERBS: &str = "verbs;ofi_rxm";
 
 /// 100 bytes that start 8 bytes into a page, as GPU memory and as the host memory that they are.
 fn gpu_buffer() -> (Buffer, Buffer) {
@@ -28,7 +31,7 @@ fn each_provider_keeps_the_contract_under_its_own_modes() {
     let program = Program::new(|rank| {
         let mut network = network();
         let caps = network.open(0, None).unwrap().caps();
-        assert!(!caps.port_per_peer);
+        assert!(!caps.port_per_peer && caps.renews_endpoints);
         let seen = format!(
             "{} {} {}",
             caps.immediate,
@@ -112,18 +115,43 @@ fn gpu_memory_is_named_in_whichever_way_the_host_takes() {
         });
         assert_eq!(ways.join(", "), rank.argument::<String>());
     });
-    for (traits, given_a_dmabuf_and_not) in [
-        ("", "dmabuf, address"),
-        ("old-release", "address, address"),
-        ("nic-lacks-dmabuf", "address, address"),
-        ("no-peer-memory", "dmabuf, own dmabuf"),
-        ("no-peer-memory nic-lacks-dmabuf", "2 refusals, 2 refusals"),
+    for (provider, traits, given_a_dmabuf_and_not) in [
+        (VERBS, "", "dmabuf, address"),
+        (VERBS, "old-release", "address, address"),
+        (VERBS, "nic-lacks-dmabuf", "address, address"),
+        (VERBS, "no-peer-memory", "dmabuf, own dmabuf"),
+        (
+            VERBS,
+            "no-peer-memory nic-lacks-dmabuf",
+            "2 refusals, 2 refusals",
+        ),
+        ("cxi", "endpoint-bound", "address, address"),
+        ("cxi", "endpoint-bound new-release", "dmabuf, address"),
     ] {
-        host(&program, "verbs;ofi_rxm", traits)
+        host(&program, provider, traits)
             .env(SAFE.0, SAFE.1)
             .argument(given_a_dmabuf_and_not)
             .run();
     }
+}
+
+#[test]
+fn a_renewed_endpoint_gets_gpu_memory_by_the_dmabuf_that_its_caller_has_closed() {
+    let program = Program::new(|_| {
+        let mut fabric = network().open(0, None).unwrap();
+        let (port, (gpu, _)) = (fabric.open_port().unwrap(), gpu_buffer());
+        let file = std::fs::File::open("/dev/null").unwrap();
+        let (fd, offset) = (file.as_raw_fd(), 8);
+        (fabric.register(gpu, Access::Source, Some(DmaBuf { fd, offset }))).unwrap();
+        drop((file, calls()));
+        fabric.renew_endpoint(port, 1, &mut Vec::new()).unwrap();
+        let again = format!("register {:#x}+100 on 701 by dmabuf", gpu.address());
+        assert_eq!(calls(), [again]);
+    });
+    host(&program, "cxi", "endpoint-bound new-release no-peer-memory")
+        .env(SAFE.0, SAFE.1)
+        .env("FABTRACE_FORCE_NUM_RAILS", "2")
+        .run();
 }
 
 #[test]
@@ -204,13 +232,13 @@ fn only_variables_that_are_unset_are_supplied() {
             .contains("FI_MR_CACHE_MAX_COUNT=0");
         assert_eq!(warned, std::env::var_os("FI_MR_CACHE_MAX_COUNT").is_none());
     });
-    host(&program, "efa", "")
+    host(&program, "efa-direct", "")
         .argument("FI_MR_CACHE_MAX_COUNT=0;NCCL_PROTO=^LL128;")
         .run();
     host(&program, "efa", "in-order")
-        .argument("FI_MR_CACHE_MAX_COUNT=0;")
+        .argument("FI_MR_CACHE_MAX_COUNT=0;FI_EFA_RX_COPY_UNEXP=0;")
         .run();
-    host(&program, "efa", "")
+    host(&program, "efa-direct", "")
         .env("FI_MR_CACHE_MAX_COUNT", "9")
         .env("NCCL_PROTO", "LL")
         .argument("")
@@ -218,14 +246,140 @@ fn only_variables_that_are_unset_are_supplied() {
 }
 
 #[test]
-fn devices_merge_once_and_within_four_rails() {
+fn with_what_is_supplied_cxi_pins_memory_once_and_closes_it_to_peers() {
+    let program = Program::new(|rank| {
+        let supplied = fabtrace_ofi::required_env(&settings()).unwrap();
+        let word = |(name, value): (_, OsString)| format!("{name}={} ", value.display());
+        rank.put(
+            "supplied",
+            String::from_iter(supplied.into_iter().map(word)),
+        );
+        contract::check(&mut *network());
+        rank.put("calls", String::from_iter(BTreeSet::from_iter(calls())));
+    });
+    let run = |variables: &str| {
+        let job = host(&program, "cxi", "endpoint-bound caches").env(SAFE.0, SAFE.1);
+        let variables = variables.split(' ').filter_map(|word| word.split_once('='));
+        let mut job = (variables.fold(job, |job, (name, value)| job.env(name, value))).run();
+        ["supplied", "calls"].map(|key| String::from_utf8(job.get(key)).unwrap())
+    };
+    let [supplied, unaided] = run("");
+    assert_eq!(unaided, "a closed region stays open to peers");
+    assert_eq!(run("FI_MR_CACHE_MAX_COUNT=0")[1], "pin");
+    assert_eq!(run(&supplied), ["", ""]);
+}
+
+#[test]
+fn each_ec2_instance_type_gets_what_it_needs() {
+    let program = Program::new(|rank| {
+        let supplied = fabtrace_ofi::required_env(&settings()).unwrap();
+        let word = |(name, value): (&str, OsString)| {
+            let name = name.strip_prefix("NCCL_");
+            Some(format!(" {}={}", name?, value.display())).filter(|it| !it.contains("TOPO"))
+        };
+        let words = String::from_iter(supplied.into_iter().filter_map(word));
+        let device = Survey::take(&settings()).devices.remove(0).device;
+        let told = format!("{} {}{words}", device.latency_us, device.cuda);
+        assert_eq!(told, rank.argument::<String>());
+    });
+    let steps = "BUFFSIZE=8388608 P2P_NET_CHUNKSIZE=524288";
+    let hopper = "NVLSTREE_MAX_CHUNKSIZE=524288 NVLS_CHUNKSIZE=524288 NET_FORCE_FLUSH=0";
+    let (p5, one) = (format!("{steps} {hopper}"), "NETDEVS_POLICY=max:1");
+    for (provider, traits, name, latency_cuda_variables) in [
+        (
+            "efa",
+            "",
+            "p4d.24xlarge",
+            format!("75 false {steps} PROTO=Simple"),
+        ),
+        (
+            "efa",
+            "",
+            "P4DE.24xlarge",
+            format!("75 false {steps} PROTO=Simple"),
+        ),
+        (
+            "efa-direct",
+            "in-order",
+            "p5.48xlarge",
+            format!("75 true {p5}"),
+        ),
+        ("efa-direct", "in-order", "p5.4xlarge", "75 true".into()),
+        (
+            "efa-direct",
+            "",
+            "p5en.48xlarge",
+            format!("35 true {p5} {one}"),
+        ),
+        // Writes that the provider emulates keep no order, whatever the card does.
+        (
+            "efa",
+            "",
+            "p5en.48xlarge",
+            format!("35 false {p5} {one} PROTO=Simple"),
+        ),
+        (
+            "efa-direct",
+            "in-order",
+            "p6-b300.48xlarge",
+            format!("35 true {p5}"),
+        ),
+        (
+            "efa-direct",
+            "in-order",
+            "g7e.48xlarge",
+            format!("35 true {steps}"),
+        ),
+        ("efa", "", "c5n.18xlarge", "75 false PROTO=^LL128".into()),
+        (VERBS, "", "p5.48xlarge", "0 false PROTO=^LL128".into()),
+    ] {
+        (host(&program, provider, traits).env("OFI_NCCL_FORCE_PRODUCT_NAME", name))
+            .argument(latency_cuda_variables)
+            .run();
+    }
+}
+
+#[test]
+fn verbs_takes_the_cards_that_nccl_would_under_names_of_its_own() {
+    let program = Program::new(|rank| {
+        let survey = Survey::take(&settings());
+        let names = survey.devices.iter().map(|it| &*it.device.nccl_name);
+        let verbs = survey.passed_over.iter().filter(|it| it.provider == VERBS);
+        let told = Vec::from_iter(names.chain(verbs.map(|it| &*it.reason))).join(" ");
+        assert_eq!(told.replace("/fabtrace", "'"), rank.argument::<String>());
+    });
+    for (list, told) in [
+        ("card", "card0' card1' card2' card3' card4'"),
+        ("card1,card3", "card1' card3'"),
+        (" card1 , card3,", "card1' card3'"),
+        ("=card,card2", "card2'"),
+        ("^card0,card4", "card1' card2' card3'"),
+        ("^=card,card0:1,card1:2", "card1' card2' card3' card4'"),
+        (
+            "=card0:1,card1:2,card2:1:0:1,card3::1",
+            "card0' card2' card3'",
+        ),
+        (
+            "mlx5",
+            "NCCL_IB_HCA=mlx5 allows none of card0:1, card1:1, card2:1, card3:1, card4:1",
+        ),
+    ] {
+        let job = host(&program, VERBS, "").env("NCCL_IB_HCA", list);
+        job.argument(told).run();
+    }
+    let all = "card0 card1 card2 card3 card4";
+    let merging = host(&program, VERBS, "").env("NCCL_NET_FORCE_MERGE", "card0,card1");
+    merging.argument(all).run();
+    let efa = host(&program, "efa", "").env("NCCL_IB_HCA", "mlx5");
+    efa.argument(all).run();
+}
+
+#[test]
+fn devices_merge_within_four_rails() {
     let program = Program::new(|_| {
         let mut network = network();
-        assert_eq!(network.merge(&[3]), Ok(3));
-        assert_eq!(
-            [network.merge(&[1, 3]), network.merge(&[1, 3])],
-            [Ok(5), Ok(5)]
-        );
+        network.merge(&[0, 2], 5).unwrap();
+        network.merge(&[1, 3], 5).unwrap();
         let [.., one, _, three, _, merged] = network.devices() else {
             unreachable!()
         };
@@ -236,7 +390,7 @@ fn devices_merge_once_and_within_four_rails() {
         assert_eq!(merged.speed_mbps, one.speed_mbps + three.speed_mbps);
         assert_ne!(one.guid, three.guid);
         for wrong in [&[][..], &[0, 0], &[0, 5], &[0, 6], &[0, 1, 2, 3, 4]] {
-            assert!(network.merge(wrong).is_err(), "{wrong:?}");
+            assert!(network.merge(wrong, 6).is_err(), "{wrong:?}");
         }
         assert_eq!(network.devices().len(), 6);
 

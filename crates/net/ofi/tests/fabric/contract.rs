@@ -2,7 +2,7 @@
 
 use fabtrace_fabric::{Access, Completion, Network, Refusal};
 
-use crate::pair::{Pair, contents};
+use crate::pair::{End, Pair, contents};
 
 pub(crate) fn check(network: &mut dyn Network) {
     let mut pair = Pair::new(network);
@@ -21,7 +21,26 @@ pub(crate) fn check(network: &mut dyn Network) {
     }
     peers_are_counted_and_checked(&mut pair);
     misuse_is_refused(&mut pair);
+    if pair.b.fabric.caps().renews_endpoints {
+        keys_outlive_an_endpoint(&mut pair);
+    }
     closing_ends_every_operation(&mut pair);
+}
+
+fn keys_outlive_an_endpoint(pair: &mut Pair) {
+    let (source, region) = pair.a.lend(100, 9, Access::Source);
+    let (room, theirs) = pair.b.lend(100, 0, Access::Target);
+    let target = pair.b.fabric.prepare_target(theirs, 0, room.address());
+    let renew = |end: &mut End| {
+        let old = end.fabric.address(end.port, 0);
+        (end.fabric.renew_endpoint(end.port, 0, &mut end.seen)).unwrap();
+        Some(end.fabric.address(end.port, 0)).filter(|new| *new != old)
+    };
+    let (a, b) = (renew(&mut pair.a).unwrap(), renew(&mut pair.b).unwrap());
+    (pair.a.routes[0], pair.b.routes[0]) = (pair.a.route(0, &b), pair.b.route(0, &a));
+    pair.write(pair.a.routes[0], (source, region), target, None);
+    pair.until(|a, _| a.done(1)).1.unwrap();
+    assert_eq!(contents(room), contents(source));
 }
 
 fn writes_land(pair: &mut Pair, rail: u8, immediate: Option<u32>) {

@@ -3,6 +3,7 @@
 
 mod cards;
 mod contract;
+mod efa;
 mod pair;
 mod stand_in;
 mod tcp;

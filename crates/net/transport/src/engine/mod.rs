@@ -134,6 +134,7 @@ impl Engine {
         lifelines: Box<dyn Lifelines>,
         events: Emitter,
     ) -> Self {
+        let regions = Regions::new(config.cache_regions, fabric.caps());
         let links = Links::new(config.clone(), fabric, lifelines);
         let seed = |part: u32| config.seed.rotate_left(7 * part);
         Self {
@@ -152,7 +153,7 @@ impl Engine {
             dialling: FxHashMap::default(),
             conns: Slab::new(seed(3)),
             registrations: Slab::new(seed(4)),
-            regions: Regions::new(config.cache_regions),
+            regions,
             sends: Slab::new(seed(5)),
             recvs: Slab::new(seed(6)),
             flushes: Slab::new(seed(7)),

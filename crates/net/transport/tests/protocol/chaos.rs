@@ -176,7 +176,7 @@ fn misbehave(rig: &mut Rig, is_harsh: bool, dead: &mut Option<usize>) {
         0 if dead.is_none() => rig.kill(*dead.insert(node)),
         1 => rig.world.fail_next(host),
         2 => rig.world.cut_rail(host, rig.rng.u8(..RAILS), Cut::Both),
-        8 if rig.fails_over() => rig.world.reset_rail(host, rig.rng.u8(..RAILS)),
+        8 if rig.failover => rig.world.reset_rail(host, rig.rng.u8(..RAILS)),
         3 => rig.idle(2 * TIMEOUT),
         4 => rig.nodes[node].running = false,
         _ => mend(rig, node),

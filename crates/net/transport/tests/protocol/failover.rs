@@ -15,16 +15,14 @@ use crate::traffic::Stream;
 const TICK: Duration = Duration::from_millis(25);
 const CUTS: [Cut; 3] = [Cut::Both, Cut::Inbound, Cut::Outbound];
 
-/// Runs a scenario wherever links can fail over, with the default timeout.
+/// Runs a scenario with failover, and with the default timeout.
 fn each_world_that_fails_over(seeds: u64, scenario: impl Fn(&mut Rig)) {
     each_world(seeds, |rig| {
         (rig.failover, rig.timeout) = (true, Duration::from_secs(60));
         if rig.profile.port_per_peer {
             rig.world.put_lifelines_on_rails();
         }
-        if rig.fails_over() {
-            scenario(rig);
-        }
+        scenario(rig);
     });
 }
 

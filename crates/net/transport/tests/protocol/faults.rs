@@ -359,3 +359,25 @@ fn deregistering_under_a_stopped_peer_does_not_wait_for_it() {
         rig.finish();
     });
 }
+
+/// The rest of the region may be unmapped while the part is still held.
+#[test]
+fn a_region_that_may_be_registered_again_serves_no_part_of_itself() {
+    each_world(1, |rig| {
+        let (end, _) = rig.pair(2);
+        let whole = rig.lend(end, 9000, Location::Host);
+        let part = whole.buffer().part(whole.buffer().address() + 1, 100);
+        for buffer in [whole.buffer(), part.unwrap()] {
+            (rig.engine(end.node).register(end.conn, buffer, None)).unwrap();
+        }
+        let cached = rig.events(end.node).iter().filter_map(|event| match event {
+            Event::Register(register) => Some(register.cached),
+            _ => None,
+        });
+        assert_eq!(
+            Vec::from_iter(cached),
+            [false, true, !rig.profile.regions_on_port]
+        );
+        rig.finish();
+    });
+}

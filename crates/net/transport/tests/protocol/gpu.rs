@@ -48,7 +48,7 @@ fn optional_completion_is_taken_only_where_the_data_lands_unaided() {
                     .unwrap()
                     .unwrap();
                 rig.idle(Duration::from_secs(1));
-                let is_safe = rig.profile.passive_target && eager.is_none() && !rig.fails_over();
+                let is_safe = rig.profile.passive_target && eager.is_none() && !rig.failover;
                 assert_eq!(rig.test(recv), Ok(is_safe.then(|| vec![0])));
                 rig.nodes[to].running = !is_safe;
                 let (send, source) = rig.send(sender, len);

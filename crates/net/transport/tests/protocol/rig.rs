@@ -101,11 +101,6 @@ impl Rig {
         }
     }
 
-    /// Whether links between nodes with several rails fail over.
-    pub(crate) fn fails_over(&self) -> bool {
-        self.failover && !self.profile.regions_on_port
-    }
-
     pub(crate) fn node(&mut self, rails: u8, eager_max: Option<usize>) -> usize {
         let (host, fabric, lifelines) = self.world.host(rails);
         let (hub, collector, index) = (Hub::new(), Collector::default(), self.nodes.len());

@@ -12,6 +12,8 @@ pub(super) struct Report {
     pub(super) gpu_memory: Option<String>,
     /// The end of a sentence that starts with "Progress threads".
     pub(super) progress_threads: Option<String>,
+    /// The end of a sentence that starts with "Symmetric memory".
+    pub(super) symmetric_memory: Option<String>,
     pub(super) gpus: Vec<String>,
     pub(super) devices: Vec<Device>,
     pub(super) passed_over: Vec<PassedOver>,
@@ -77,6 +79,7 @@ impl Report {
                 .map(|first| first.device.provider.clone()),
             gpu_memory: survey.gpu_memory,
             progress_threads: survey.progress_threads,
+            symmetric_memory: survey.symmetric_memory,
             gpus: survey.gpus,
             devices: survey.devices.into_iter().map(Device::from).collect(),
             passed_over: passed_over

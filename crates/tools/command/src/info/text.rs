@@ -19,6 +19,9 @@ pub(super) fn write(out: &mut impl Write, report: &Report) -> io::Result<()> {
     if let Some(state) = &report.progress_threads {
         writeln!(out, "Progress threads {state}")?;
     }
+    if let Some(reach) = &report.symmetric_memory {
+        writeln!(out, "Symmetric memory {reach}")?;
+    }
     tree(out, report)?;
 
     let passed_over = report

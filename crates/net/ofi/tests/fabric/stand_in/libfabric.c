@@ -29,6 +29,12 @@ static struct fi_ops_ep real_ep;
 static struct fi_ops_msg real_msg;
 static struct fi_ops_rma real_rma;
 
+static bool is_cxi(void) { return strcmp(getenv("STAND_IN_PROVIDER"), "cxi") == 0; }
+
+static bool is_zero(const char *variable) {
+    return getenv(variable) && strcmp(getenv(variable), "0") == 0;
+}
+
 // A region's context is the endpoint that it is bound to, and an endpoint's counts its regions.
 static int bind_region(struct fid *region, struct fid *endpoint, uint64_t flags) {
     assert(has("endpoint-bound"));
@@ -45,6 +51,8 @@ static int enable_region(struct fid *region, int command, void *argument) {
 
 static int close_region(struct fid *region) {
     struct fid *endpoint = region->context;
+    if (has("caches") && !is_zero("FI_MR_CACHE_MAX_COUNT") && !is_zero("FI_CXI_PROV_KEY_CACHE"))
+        record("a closed region stays open to peers");
     if (endpoint) endpoint->context = (char *)endpoint->context - 1;
     return real_mr_fid.close(region);
 }
@@ -58,13 +66,16 @@ static int regattr(struct fid *domain, const struct fi_mr_attr *asked, uint64_t 
     if (dmabuf) {
         assert(!has("old-release") && fcntl(dmabuf->fd, F_GETFD) >= 0);
         range = (struct iovec){dmabuf->base_addr + dmabuf->offset, dmabuf->len};
+        // It takes the description for a plain range, and reports success.
+        if (is_cxi() && fi_version() < FI_VERSION(2, 5)) range.iov_len = 0;
     }
     if (asked->iface == FI_HMEM_CUDA) {
         if (has(dmabuf ? "nic-lacks-dmabuf" : "no-peer-memory")) return -FI_EFAULT;
         record("register %p+%zu on %d by %s", range.iov_base, range.iov_len, asked->device.cuda,
                dmabuf ? "dmabuf" : "address");
     }
-    struct fi_mr_attr plain = {.mr_iov = &range, .iov_count = 1, .access = asked->access};
+    struct fi_mr_attr plain = {
+        .mr_iov = &range, .iov_count = 1, .access = asked->access, .requested_key = asked->requested_key};
     int code = real_mr.regattr(domain, &plain, 0, region);
     assert(code == 0);
     struct fi_ops *ops = WRAP((*region)->fid.ops, real_mr_fid);
@@ -92,6 +103,7 @@ static int getopt_(fid_t endpoint, int level, int option, void *value, size_t *l
     static ssize_t checked_##call(struct fid_ep *ep, const struct message *msg, \
                                   uint64_t flags) {                             \
         assert(msg->desc[0] && msg->context);                                   \
+        if (is_cxi() && is_zero("FI_MR_CACHE_MAX_COUNT")) record("pin");        \
         assert(!(flags & FI_REMOTE_CQ_DATA) || !has("rx-cq-data"));             \
         return real.call(ep, msg, flags);                                       \
     }
@@ -124,6 +136,7 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
 
 static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct fid_domain **domain,
                        void *context) {
+    loopback->domain_attr->mr_mode &= info->domain_attr->mr_mode;
     int code = real_fabric.domain(fabric, loopback, domain, context);
     assert(code == 0);
     WRAP((*domain)->ops, real_domain)->endpoint = open_endpoint;
@@ -150,7 +163,7 @@ static struct fi_info *find_loopback(void) {
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
                const struct fi_info *hints, struct fi_info **list) {
-    assert(version == fi_version());
+    assert(version == FI_VERSION(1, (has("old-release") ? 17 : 20)));
     if (!loopback) loopback = find_loopback();
     if (hints && hints->caps & FI_HMEM && has("host-only")) return -FI_ENODATA;
     if (hints && !(hints->mode & FI_RX_CQ_DATA) && has("rx-cq-data")) return -FI_ENODATA;
@@ -160,13 +173,20 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
         info->fabric_attr->prov_name = strdup(getenv("STAND_IN_PROVIDER"));
         info->domain_attr->name = strdup(card);
         info->domain_attr->mr_mode |= has("endpoint-bound") ? FI_MR_ENDPOINT : FI_MR_LOCAL;
+        // cxi lets its user choose the keys, if the user insists.
+        if (is_cxi() && hints && !(hints->domain_attr->mr_mode & FI_MR_PROV_KEY))
+            info->domain_attr->mr_mode &= ~FI_MR_PROV_KEY;
         info->mode = hints ? hints->mode & FI_RX_CQ_DATA : 0;
         info->next = *list, *list = info;
     }
     return 0;
 }
 
-uint32_t fi_version(void) { return FI_VERSION(1, (has("old-release") ? 17 : 20)); }
+uint32_t fi_version(void) {
+    if (has("new-release")) return FI_VERSION(2, 5);
+    return has("old-release") ? FI_VERSION(1, 17) : FI_VERSION(2, 4);
+}
+
 struct fi_info *fi_dupinfo(const struct fi_info *info) { return REAL(fi_dupinfo)(info); }
 void fi_freeinfo(struct fi_info *info) { REAL(fi_freeinfo)(info); }
 const char *fi_strerror(int code) { return REAL(fi_strerror)(code); }
