@@ -1,6 +1,8 @@
 //! libfabric with no protocol, as the floor: sends for small messages, writes for the others.
+//!
+//! Where a write carries no immediate data, a packet follows it once it has landed.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use fabtrace_driver::Memory;
 use fabtrace_fabric::{
     Access, Buffer, Completion, Fabric, Location, Packet, Refusal, RegionId, Remote, Route, Write,
@@ -16,6 +18,8 @@ const PACKET: usize = 1024;
 const PACKETS: usize = 64;
 const SEND: u64 = 0;
 const RECEIVE: u64 = 1;
+/// A write that a packet must follow.
+const SILENT_WRITE: u64 = 2;
 
 pub(crate) struct RawPipe {
     // Declared first, so that it is closed before its memory is freed.
@@ -26,7 +30,10 @@ pub(crate) struct RawPipe {
     free: Vec<Packet>,
     to_post: Vec<Packet>,
     completions: Vec<Completion>,
+    has_immediates: bool,
     open_sends: usize,
+    /// How many writes have landed and await their packet.
+    unannounced: usize,
     arrived: usize,
     _memory: [Memory; 2],
 }
@@ -42,10 +49,6 @@ impl RawPipe {
         });
         let mut fabric = fabtrace_ofi::discover(&Loaded::from_env().settings)?.open(0, None)?;
         let caps = fabric.caps();
-        ensure!(
-            size <= PACKET || caps.immediate,
-            "this provider's writes carry no immediate data"
-        );
         let port = fabric.open_port()?;
         let source = (source, fabric.register(source, Access::Source, None)?);
         let region = fabric.register(target, Access::Target, None)?;
@@ -64,7 +67,9 @@ impl RawPipe {
             free: fabric.packets(PACKETS, PACKET)?,
             to_post: fabric.packets(PACKETS.min(caps.max_posted), PACKET)?,
             completions: Vec::new(),
+            has_immediates: caps.immediate,
             open_sends: 0,
+            unannounced: 0,
             arrived: 0,
             fabric,
             _memory: memory,
@@ -93,9 +98,13 @@ impl RawPipe {
                     source,
                     region,
                     target,
-                    immediate: Some(0),
+                    immediate: self.has_immediates.then_some(0),
                 },
-                SEND,
+                if self.has_immediates {
+                    SEND
+                } else {
+                    SILENT_WRITE
+                },
             )
         };
         accepted(posted)
@@ -126,12 +135,19 @@ impl RawPipe {
                     self.open_sends -= 1;
                     self.free.extend(packet);
                 }
+                Completion::Done {
+                    token: SILENT_WRITE,
+                    ..
+                } => self.unannounced += 1,
                 Completion::Done { packet, .. } => {
                     self.arrived += 1;
                     self.to_post.extend(packet);
                 }
                 Completion::Landed { .. } => self.arrived += 1,
             }
+        }
+        while self.unannounced > 0 && self.post(1)? {
+            self.unannounced -= 1;
         }
         Ok(())
     }

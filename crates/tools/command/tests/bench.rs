@@ -96,3 +96,18 @@ fn two_commands_measure_between_them_if_their_options_agree() {
         );
     }
 }
+
+/// fabtrace believes no claim to immediate data from a provider that it does not know.
+#[test]
+fn a_provider_with_no_immediates_gets_figures_too() {
+    let sandbox = Sandbox::new();
+    let mut command = bench(&sandbox, "--json --tests latency,bandwidth --sizes 64K");
+    command.envs([("FI_PROVIDER", "sockets"), ("FI_SOCKETS_IFACE", "lo")]);
+    let finished = Child::run(command.env("NCCL_SOCKET_IFNAME", "lo")).success();
+    let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+    for measure in report["measures"].as_array().unwrap() {
+        let results = measure["results"].as_array().unwrap();
+        let has_figure = |result: &&Value| result["median"].as_f64() > Some(0.0);
+        assert_eq!(results.iter().filter(has_figure).count(), 2, "{measure}");
+    }
+}
