@@ -88,6 +88,31 @@ fn the_users_own_transport_or_profiler_can_stay() {
 }
 
 #[test]
+fn the_profiler_joins_a_list_and_says_when_it_displaces_another() {
+    let sandbox = Sandbox::new();
+    let run = |theirs: &str| {
+        let mut run = sandbox.fabtrace(&["run", "--profiler-only", "--", "printenv"]);
+        run.arg("NCCL_PROFILER_PLUGIN");
+        Child::run(run.env("NCCL_PROFILER_PLUGIN", theirs)).success()
+    };
+    let ours = run("").stdout.trim().to_owned();
+    assert!(ours.starts_with("libnccl"), "{ours}");
+    for (theirs, kept, is_told) in [
+        ("other,", "other,", false),
+        (" one , /opt/two.so", "one,/opt/two.so,", false),
+        (&format!("/opt/{ours},other"), "other,", false),
+        (&ours, "", false),
+        ("None", "", false),
+        ("other", "", true),
+    ] {
+        let ran = run(theirs);
+        assert_eq!(ran.stdout.trim(), format!("{kept}{ours}"));
+        let told = "NCCL_PROFILER_PLUGIN=other, (with the comma) runs both";
+        assert_eq!(ran.stderr.contains(told), is_told, "{theirs}");
+    }
+}
+
+#[test]
 fn a_command_without_its_library_says_where_to_get_it() {
     let everywhere = ["/usr/local/lib", "/usr/lib"].map(|dir| Path::new(dir).join(LIBRARY));
     if everywhere.iter().any(|library| library.exists()) {

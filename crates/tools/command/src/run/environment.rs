@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{Context, anyhow, bail};
@@ -18,6 +19,8 @@ pub(crate) enum Halves {
     /// The profiler, over whatever transport the job has.
     ProfilerOnly,
 }
+
+const PROFILER: &str = "NCCL_PROFILER_PLUGIN";
 
 /// Words that show a command to start its ranks on other hosts, or in another environment than ours.
 const ELSEWHERE: &[&str] = &[
@@ -71,15 +74,40 @@ pub(crate) fn environment(
         variables.push(("NCCL_NET", "fabtrace".into()));
         variables.extend(for_the_fabric(here)?);
     }
-    // The transport works under any profiler, so one that the user chose stays.
-    let chosen = env::var_os("NCCL_PROFILER_PLUGIN").filter(|name| !name.is_empty());
-    let profiler = chosen.filter(|_| halves == Halves::Both);
-    variables.push(("NCCL_PROFILER_PLUGIN", profiler.unwrap_or(file.into())));
+    variables.push((PROFILER, profilers(file, halves)));
     // Our warnings go through NCCL's logger, which is silent by default.
     if env::var_os("NCCL_DEBUG").is_none() {
         variables.push(("NCCL_DEBUG", "WARN".into()));
     }
     Ok(variables)
+}
+
+/// The value of [`PROFILER`], given the `file` that holds ours.
+fn profilers(file: &OsStr, halves: Halves) -> OsString {
+    let Some(chosen) = env::var_os(PROFILER).filter(|name| !name.is_empty()) else {
+        return file.into();
+    };
+    // The transport works under any profiler, and from 2.32.7 NCCL adds the transport's own to it.
+    if halves == Halves::Both {
+        return chosen;
+    }
+    let names = chosen.as_bytes().split(|&byte| byte == b',');
+    let names = names.map(|name| OsStr::from_bytes(name.trim_ascii()));
+    let is_other = |name: &&OsStr| {
+        !name.is_empty() && !name.eq_ignore_ascii_case("none") && !Path::new(name).ends_with(file)
+    };
+    let mut list: Vec<_> = names.filter(is_other).collect();
+    // An earlier NCCL would load nothing from a list, and only the user knows which the job has.
+    if !list.is_empty() && !chosen.as_bytes().contains(&b',') {
+        let other = list.remove(0).display();
+        let _ = writeln!(
+            io::stderr(),
+            "fabtrace: our profiler takes the place of {other}; with NCCL 2.32.7 or later, \
+             {PROFILER}={other}, (with the comma) runs both"
+        );
+    }
+    list.push(file);
+    list.join(OsStr::new(","))
 }
 
 /// What this host's provider and topology need.
