@@ -22,7 +22,7 @@ CARGO := env cargo
 
 .NOTPARALLEL:
 .PHONY: build demo test lint install wheel test-wheel test-verbs test-valgrind soak help
-.PHONY: test-slurm test-kubernetes
+.PHONY: test-nccl test-slurm test-kubernetes
 
 build: ## Build the library and the command into target/dist
 	@$(SETUP) build
@@ -69,6 +69,9 @@ test-wheel: wheel ## Build the wheel and run it on glibc 2.28, under qemu with A
 test-verbs: ## Run the conformance tests on emulated verbs
 	@$(SETUP) build
 	scripts/test-verbs
+
+test-nccl: build ## With a GPU and PyTorch, run the real-NCCL tests under release NCCL=X.Y.Z
+	scripts/test-nccl "$(NCCL)"
 
 test-valgrind: ## Run the conformance tests under valgrind
 	@$(SETUP) test
