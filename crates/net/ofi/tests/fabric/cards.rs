@@ -344,8 +344,9 @@ fn verbs_takes_the_cards_that_nccl_would_under_names_of_its_own() {
     let program = Program::new(|rank| {
         let survey = Survey::take(&settings());
         let names = survey.devices.iter().map(|it| &*it.device.nccl_name);
-        let verbs = survey.passed_over.iter().filter(|it| it.provider == VERBS);
-        let told = Vec::from_iter(names.chain(verbs.map(|it| &*it.reason))).join(" ");
+        let reasons = survey.passed_over.iter().map(|other| &*other.reason);
+        let reasons = reasons.filter(|reason| reason.contains("NCCL_IB_HCA"));
+        let told = Vec::from_iter(names.chain(reasons)).join(" ");
         assert_eq!(told.replace("/fabtrace", "'"), rank.argument::<String>());
     });
     for (list, told) in [
