@@ -307,6 +307,7 @@ fn a_sender_may_stop_after_its_last_completion() {
         } else {
             thread::sleep(Duration::from_millis(20));
             script.receive(&mut receiver);
+            rank.put("received", []);
         }
     });
     for size in [0, 8, eager_max() + 1, 4 * MIB] {
@@ -316,6 +317,9 @@ fn a_sender_may_stop_after_its_last_completion() {
             .env("FABTRACE_FORCE_NUM_RAILS", "2")
             .start();
         job.get("sent");
+        job.get("received");
+        // Its exit would wait for the sender to confirm its goodbye.
+        job.rank(0).signal(support::Signal::KILL);
         job.rank(1).finish().success();
     }
 }

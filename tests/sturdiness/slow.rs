@@ -87,7 +87,7 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
         assert_eq!(log::warnings(), [""; 0]);
         assert_remote(receive_all(&mut receiver, SMALL));
     });
-    for case in ["exits", "closes", "exits, stopped", "closes, stopped"] {
+    let play = |case: &str| {
         on_each_libfabric(&program, 2, |job| {
             let mut job = job.argument(case).start();
             job.get("posted");
@@ -100,7 +100,12 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
             job.put("gone", []);
             job.succeed();
         });
-    }
+    };
+    thread::scope(|scope| {
+        for case in ["exits", "closes", "exits, stopped", "closes, stopped"] {
+            scope.spawn(move || play(case));
+        }
+    });
 }
 
 #[test]
