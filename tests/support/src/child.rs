@@ -41,8 +41,12 @@ impl Child {
             .stdin(Stdio::piped())
             .stdout(share(&stdout))
             .stderr(share(&stderr));
-        // SAFETY: the hook is one system call.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let prepare = || {
+            heed_terminal_signals();
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        // SAFETY: `prepare` only makes system calls.
+        unsafe { command.pre_exec(prepare) };
         let process = (command.spawn()).unwrap_or_else(|error| panic!("{command:?}: {error}"));
         Self {
             process,
@@ -152,4 +156,12 @@ fn text(file: &File) -> String {
     file.read_exact_at(&mut bytes, 0)
         .expect("output can be read");
     String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Tests that run under `nohup` or in a script's background ignore these, and a child inherits that.
+fn heed_terminal_signals() {
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+        // SAFETY: no handler is installed.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
 }
