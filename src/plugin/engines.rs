@@ -324,7 +324,7 @@ fn settle_each(limit: Duration, mut settle: impl FnMut(usize, &mut Guard) -> boo
     unsettled.is_empty()
 }
 
-fn retry_for(limit: Duration, mut attempt: impl FnMut() -> bool) {
+pub(super) fn retry_for(limit: Duration, mut attempt: impl FnMut() -> bool) {
     let began = Instant::now();
     while !attempt() && began.elapsed() < limit {
         thread::sleep(NAP);

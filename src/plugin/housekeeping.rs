@@ -2,7 +2,8 @@
 
 use std::panic::catch_unwind;
 use std::sync::OnceLock;
-use std::thread;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use fabtrace_guest::fork;
@@ -15,6 +16,9 @@ const PERIOD: Duration = Duration::from_millis(25);
 const EXIT_LIMIT: Duration = Duration::from_secs(12);
 
 static EXITING_THREAD: OnceLock<Pid> = OnceLock::new();
+/// The thread that winds the plugin down, if it could be started.
+static WINDER: OnceLock<Option<Thread>> = OnceLock::new();
+static IS_WOUND_DOWN: AtomicBool = AtomicBool::new(false);
 
 /// Starts the thread, which lasts as long as the process. Call it once.
 pub(super) fn start() {
@@ -36,6 +40,7 @@ pub(super) fn start() {
 /// Has the plugin wind down when the process exits. Handlers run newest first, so each library
 /// that must outlast the plugin is followed by a call of this.
 pub(super) fn run_at_exit() {
+    WINDER.get_or_init(start_winder);
     // SAFETY: the handler does not unwind, and the library is never unloaded.
     unsafe { libc::atexit(at_exit) };
 }
@@ -44,20 +49,31 @@ pub(super) fn is_exiting_thread() -> bool {
     EXITING_THREAD.get() == Some(&gettid())
 }
 
+fn start_winder() -> Option<Thread> {
+    let started = fabtrace_guest::spawn("fabtrace-exit", || {
+        while !fabtrace_guest::exiting() {
+            thread::park();
+        }
+        let _ = catch_unwind(engines::exit);
+        let _ = catch_unwind(session::exit);
+        IS_WOUND_DOWN.store(true, SeqCst);
+    });
+    let started = started.inspect_err(|error| {
+        tracing::warn!("cannot start a thread, so traces will be cut short at exit: {error}");
+    });
+    Some(started.ok()?.thread().clone())
+}
+
+/// `exit` may have been called from a signal handler, on a thread that holds one of our locks or
+/// the allocator's. So this neither locks nor allocates: it wakes a thread that is already there,
+/// and waits for only so long.
 extern "C" fn at_exit() {
     if fork::in_child() || EXITING_THREAD.set(gettid()).is_err() {
         return;
     }
     fabtrace_guest::begin_exit();
-    // `exit` may have been called from a signal handler, on a thread that holds one of our locks.
-    // So another thread does the work, and this one waits for only so long.
-    let (done, wait) = std::sync::mpsc::channel::<()>();
-    let winding_down = fabtrace_guest::spawn("fabtrace-exit", move || {
-        let _ = catch_unwind(engines::exit);
-        let _ = catch_unwind(session::exit);
-        drop(done);
-    });
-    if winding_down.is_ok() {
-        let _ = catch_unwind(move || wait.recv_timeout(EXIT_LIMIT));
+    if let Some(Some(winder)) = WINDER.get() {
+        winder.unpark();
+        engines::retry_for(EXIT_LIMIT, || IS_WOUND_DOWN.load(SeqCst));
     }
 }
