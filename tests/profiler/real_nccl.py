@@ -73,6 +73,19 @@ def all_to_all_among_peers(dist, rank, outputs, inputs):
         request.wait()
 
 
+def gather_and_scatter(torch, rank, parts, whole):
+    """Calls NCCL's own functions of 2.28 and later, which PyTorch does not use."""
+    nccl, pointer = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p
+    backend = torch.distributed.group.WORLD._get_backend(whole.device)
+    float32, root, count = 7, 3, ctypes.c_size_t(parts[0].numel())
+    rest = (count, float32, root, pointer(backend._comm_ptr()), pointer(None))
+    first, second, all_parts = (pointer(it.data_ptr()) for it in (*parts[:2], whole))
+    parts[0].fill_(10 + rank)
+    assert nccl.ncclGather(first, all_parts, *rest) == 0
+    assert nccl.ncclScatter(all_parts, second, *rest) == 0
+    assert bool((parts[1] == 10 + rank).all())
+
+
 def work(store, before_leaving=lambda: None):
     import torch
     import torch.distributed as dist
@@ -109,6 +122,8 @@ def work(store, before_leaving=lambda: None):
     assert torch.equal(out, ranks)
     dist.all_reduce(mine)
     assert bool((mine == total).all())
+    if loaded_release() >= 22800:
+        gather_and_scatter(torch, rank, mine.chunk(RANKS), out)
     # This comes last, because some releases misreport every kernel channel after it.
     dist.broadcast(out.fill_(rank), src=2)
     assert bool((out == 2).all())
@@ -165,7 +180,8 @@ def check_operations(events, ops, release):
         assert end["outcome"] == "ok", end
         assert 0 < end["start_ns"] <= end["active_ns"] <= end["end_ns"], end
         op = ops[end["op"]]
-        assert (end["children"] == 0) == (is_copy(op) or is_hidden(op, release)), end
+        is_unseen = is_copy(op) and not release.counts_sends_to_self
+        assert (end["children"] == 0) == (is_unseen or is_hidden(op, release)), end
     assert all(end["outcome"] == "ok" for end in events["span_complete"])
     return f"{len(ops)} operations"
 
@@ -227,8 +243,8 @@ def check_kernels(events, ops, release):
     channels = Counter(run["op"] for run in events["kernel_channel"])
     skewed, left_out = set(), 0
     for id_, op in ops.items():
-        if is_copy(op):
-            skewed.update(() if release.counts_sends_to_self else [op["rank"]])
+        if is_copy(op) and not release.counts_sends_to_self:
+            skewed.add(op["rank"])
         elif op["rank"] in skewed:
             left_out += op["channels"] - channels[id_]
         else:
