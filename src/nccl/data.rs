@@ -89,12 +89,12 @@ pub(super) unsafe extern "C" fn isend<S: Size>(
             registration: registration(conn, region, len)?,
         };
         let entry = &mut *conn.enter()?;
-        let callback = entry.client.profiler;
+        let client = &entry.client;
         let accepted = entry.engine.send(conn.key(), &post, |conn, msg| {
-            // SAFETY: the step is this call's, and the callback that of its connection's NCCL.
+            // SAFETY: the step is this call's, and the client its connection's.
             unsafe {
                 join::start(
-                    callback,
+                    client,
                     step,
                     Request {
                         conn,
@@ -144,7 +144,7 @@ pub(super) unsafe extern "C" fn irecv<S: Size, const OPTIONAL: bool>(
         // SAFETY: NCCL's contract.
         unsafe { gather(&mut posts, conn, count, (data, sizes, Some(tags), regions)) }?;
         let entry = &mut *conn.enter()?;
-        let callback = entry.client.profiler.filter(|_| !steps.is_null());
+        let client = Some(&entry.client).filter(|_| !steps.is_null());
         let accepted = entry
             .engine
             .recv(conn.key(), &posts, optional, |index, conn, msg| {
@@ -155,9 +155,9 @@ pub(super) unsafe extern "C" fn irecv<S: Size, const OPTIONAL: bool>(
                     op: 0,
                     is_send: 0,
                 };
-                // SAFETY: with a callback, `steps` has a value for each buffer; the rest is as in `isend`.
-                callback.map_or_else(Default::default, |_| unsafe {
-                    join::start(callback, *steps.add(index), request)
+                // SAFETY: `steps` has a value for each buffer; the rest is as in `isend`.
+                client.map_or_else(Default::default, |client| unsafe {
+                    join::start(client, *steps.add(index), request)
                 })
             })?;
         *request = opaque(accepted.map(|accepted| conn.request(accepted)));

@@ -51,6 +51,7 @@ pub(super) unsafe extern "C" fn init_v10(
             Client {
                 traffic_class: None,
                 profiler,
+                needs_started_steps: true,
             },
         )
     })
@@ -90,6 +91,7 @@ pub(super) unsafe extern "C" fn init_v12(
             Client {
                 traffic_class,
                 profiler,
+                needs_started_steps: false,
             },
         )?));
         Ok(())

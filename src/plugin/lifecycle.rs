@@ -14,6 +14,8 @@ use super::{Error, Kind, Session, Token, connections, devices};
 pub(crate) struct Client {
     pub(crate) traffic_class: Option<u8>,
     pub(crate) profiler: Option<ProfilerCallback>,
+    /// Whether that callback crashes on a step that the profiler was not told of.
+    pub(crate) needs_started_steps: bool,
 }
 
 impl PartialEq for Client {

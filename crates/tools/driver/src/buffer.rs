@@ -179,7 +179,7 @@ pub struct Part<'a> {
     pub(crate) step: Opaque,
 }
 
-impl Part<'_> {
+impl<'a> Part<'a> {
     /// Sets the tag that matches a send to a buffer of a grouped receive.
     #[inline]
     #[must_use]
@@ -189,7 +189,7 @@ impl Part<'_> {
 
     /// Names the proxy step that the plugin reports this transfer under.
     #[must_use]
-    pub fn step(self, step: &Step) -> Self {
+    pub fn step(self, step: &'a Step) -> Self {
         Self {
             step: step.as_raw(),
             ..self

@@ -85,8 +85,12 @@ impl Net {
             Init::V6(_) | Init::V10(_) if *done => {}
             // SAFETY: the logger lives for ever.
             Init::V6(init) => check("init", unsafe { init(logger) })?,
-            // SAFETY: so does the callback.
-            Init::V10(init) => check("init", unsafe { init(logger, callback) })?,
+            Init::V10(init) => {
+                // SAFETY: so does the callback.
+                check("init", unsafe {
+                    init(logger, Some(profiler::CALLBACK_V10))
+                })?
+            }
             Init::V11(init, finalize) => {
                 let (mut raw, mut comm) = (null_mut(), comm_config(&config));
                 // SAFETY: as above, and the other pointers are to locals.

@@ -19,9 +19,11 @@ use nccl_abi::{NcclResult, NetEvent, ProfilerCallback};
 use crate::error::check;
 use crate::{Error, Plugin, Result, log, plugin};
 
-/// NCCL's proxy passes a step that is not null even when nothing is profiled.
-pub(crate) const NO_STEP: Opaque = ptr::without_provenance_mut(usize::MAX);
-pub(crate) const CALLBACK: ProfilerCallback = net_event;
+/// NCCL's proxy passes a step even when nothing is profiled. It begins with the profiler's handle.
+pub(crate) const NO_STEP: Opaque = ptr::from_ref::<Handle>(&0).cast_mut().cast();
+pub(crate) const CALLBACK: ProfilerCallback = net_event::<false>;
+/// NCCL 2.27's, which crashes on a step that was not started.
+pub(crate) const CALLBACK_V10: ProfilerCallback = net_event::<true>;
 
 const STEP_AND_BELOW: u64 = kind::PROXY_STEP | kind::NET_PLUGIN;
 const PROXY_OP_AND_BELOW: u64 = kind::PROXY_OP | STEP_AND_BELOW;
@@ -270,11 +272,11 @@ impl Step {
         }
     }
 
-    /// The `pHandle`, which is opaque to the plugin: here, simply the step's handle.
+    /// The `pHandle`, for as long as the step is borrowed.
     pub(crate) fn as_raw(&self) -> Opaque {
-        match self.event.handle {
-            handle if self.reports_net && handle != 0 => ptr::without_provenance_mut(handle),
-            _ => NO_STEP,
+        match self.reports_net {
+            true => ptr::from_ref(&self.event.handle).cast_mut().cast(),
+            false => NO_STEP,
         }
     }
 }
@@ -351,19 +353,25 @@ impl Drop for Context {
     }
 }
 
-unsafe extern "C" fn net_event(
+unsafe extern "C" fn net_event<const IS_V10: bool>(
     event: *mut *mut c_void,
     action: NetEvent,
     step: Opaque,
     id: i64,
     data: *mut c_void,
 ) -> NcclResult {
-    if action == NetEvent::START && step == NO_STEP {
-        return NcclResult::SUCCESS;
-    }
     // NCCL would follow these pointers.
     if event.is_null() || (action == NetEvent::START && step.is_null()) {
         return NcclResult::INVALID_ARGUMENT;
+    }
+    // SAFETY: a start passes back a step of the current call.
+    let parent = (action == NetEvent::START).then(|| unsafe { step.cast::<Handle>().read() });
+    if parent == Some(0) {
+        assert!(
+            !IS_V10,
+            "NCCL 2.27 would follow a null pointer in this step"
+        );
+        return NcclResult::SUCCESS;
     }
     let Some(context) = CURRENT
         .read()
@@ -374,13 +382,13 @@ unsafe extern "C" fn net_event(
     };
     // SAFETY: the plugin passes a place for its event's handle, which it has initialised.
     let event = unsafe { &mut *event };
-    if action == NetEvent::START {
+    if let Some(parent) = parent {
         let body = BodyV5 {
             v4: BodyV4 {
                 net_plugin: abi::NetPlugin { id, data },
             },
         };
-        *event = ptr::without_provenance_mut(context.start(kind::NET_PLUGIN, step.addr(), body));
+        *event = ptr::without_provenance_mut(context.start(kind::NET_PLUGIN, parent, body));
     }
     if matches!(action, NetEvent::UPDATE | NetEvent::UPDATE_AND_STOP) {
         context.state(event.addr(), state::NET_PLUGIN_UPDATE, data.addr() as u64);
