@@ -51,6 +51,10 @@ class Release:
         return 22902 <= self.number <= 23203
 
     @property
+    def hides_batched_p2p(self):
+        return self.number < 22800
+
+    @property
     def counts_sends_to_self(self):
         return self.number >= 23100
 
@@ -59,6 +63,15 @@ def loaded_release():
     number = ctypes.c_int()
     assert ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(number)) == 0
     return number.value
+
+
+def pass_on(dist, rank, output, input_):
+    transfers = [
+        dist.P2POp(dist.isend, input_, (rank + 1) % RANKS),
+        dist.P2POp(dist.irecv, output, (rank - 1) % RANKS),
+    ]
+    for request in dist.batch_isend_irecv(transfers):
+        request.wait()
 
 
 def all_to_all_among_peers(dist, rank, outputs, inputs):
@@ -102,6 +115,8 @@ def work(store, before_leaving=lambda: None):
         assert torch.equal(out, ranks)
         all_to_all_among_peers(dist, rank, out.copy_(mine).chunk(RANKS), mine.chunk(RANKS))
         assert torch.equal(out, ranks)
+        pass_on(dist, rank, out, mine)
+        assert bool((out == (rank - 1) % RANKS + 1).all())
         dist.reduce_scatter_tensor(out[:count], mine)
         assert bool((out[:count] == total).all())
         dist.reduce(out.copy_(mine), dst=1)
@@ -181,7 +196,8 @@ def check_operations(events, ops, release):
         assert 0 < end["start_ns"] <= end["active_ns"] <= end["end_ns"], end
         op = ops[end["op"]]
         is_unseen = is_copy(op) and not release.counts_sends_to_self
-        assert (end["children"] == 0) == (is_unseen or is_hidden(op, release)), end
+        if not op["may_be_hidden"]:
+            assert (end["children"] == 0) == (is_unseen or is_hidden(op, release)), end
     assert all(end["outcome"] == "ok" for end in events["span_complete"])
     return f"{len(ops)} operations"
 
@@ -192,6 +208,14 @@ def is_copy(op):
 
 def is_hidden(op, release):
     return op["func"] == "Broadcast" and release.hides_broadcasts
+
+
+def mark_batched(ops, release):
+    """Marks the P2p operations that share a launch with another of their direction."""
+    counts = Counter((op["rank"], op["launch"], op["func"]) for op in ops.values())
+    for op in ops.values():
+        is_batched = counts[op["rank"], op["launch"], op["func"]] > 1
+        op["may_be_hidden"] = is_batched and release.hides_batched_p2p
 
 
 def name_operations(ops):
@@ -228,7 +252,9 @@ def check_bytes(ops, sent, received):
 
 def check_join(events, ops, release):
     """Both ends of every message name the same operation."""
-    names = name_operations(ops) | ({0: "a broadcast"} if release.hides_broadcasts else {})
+    names = name_operations(ops)
+    if release.hides_broadcasts or release.hides_batched_p2p:
+        names |= {id_: "hidden" for id_, op in ops.items() if op["may_be_hidden"]} | {0: "hidden"}
     sends, recvs = (
         {(end["conn"], end["msg"]): names[end["op"]] for end in events[kind]}
         for kind in ("send_complete", "recv_complete")
@@ -261,6 +287,7 @@ def check(case, folder):
     events = read(folder)
     ops = {op["op"]: op for op in events["op_start"]}
     release = Release(int((folder / "release.0").read_text()))
+    mark_batched(ops, release)
     seen = [f"NCCL {release.number}", check_operations(events, ops, release)]
     ops = {id_: op for id_, op in ops.items() if not is_hidden(op, release)}
     ours = [bytes_by_op(events[kind]) for kind in ("send_complete", "recv_complete")]
@@ -268,13 +295,14 @@ def check(case, folder):
         bytes_by_op(step for step in events["proxy_step_state"] if step["state"] == state)
         for state in ("send_wait", "recv_flush_wait")
     ]
+    shown = {id_: op for id_, op in ops.items() if not op["may_be_hidden"]}
     if case == "socket":
         assert not events["send_complete"]
         assert bool(events["kernel_channel"]) == (release.number >= 23100)
-        return [*seen, check_bytes(ops, *nccls)]
-    seen += [check_join(events, ops, release), check_bytes(ops, *ours)]
+        return [*seen, check_bytes(shown, *nccls)]
+    seen += [check_join(events, ops, release), check_bytes(shown, *ours)]
     if case == "kernels":
-        for totals in ours if release.hides_broadcasts else ():
+        for totals in ours if release.hides_broadcasts or release.hides_batched_p2p else ():
             del totals[0]
         assert ours == nccls
         seen.append(check_kernels(events, ops, release))

@@ -89,7 +89,7 @@ impl Operation {
         let network = match task.algorithm {
             _ if is_p2p && task.peer == comm.rank => Network::Never,
             "COLLNET_DIRECT" | "COLLNET_CHAIN" | "NVLS" => Network::Hidden,
-            _ if is_symmetric => Network::Possible,
+            _ if is_symmetric || (is_p2p && comm.nccl.hides_batched_p2p()) => Network::Possible,
             _ if comm.nodes > 1 && comm.nodes == comm.ranks => Network::Certain,
             _ => Network::Possible,
         };

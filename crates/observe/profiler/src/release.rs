@@ -26,6 +26,12 @@ impl Release {
         }
     }
 
+    /// Whether it reports proxy operations for only the first of the P2p operations that share a
+    /// channel and a direction. That one's last until all of them have ended.
+    pub(crate) fn hides_batched_p2p(self) -> bool {
+        (1..22800).contains(&self.0)
+    }
+
     /// Whether a Broadcast shows as a call and nothing more, unless the user has switched
     /// `NCCL_ALLGATHERV_ENABLE` off.
     pub(crate) fn may_hide_broadcasts(self) -> bool {

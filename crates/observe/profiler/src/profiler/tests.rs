@@ -177,6 +177,33 @@ fn kernel_events_are_the_default_only_where_nccl_is_safe_with_them() {
 }
 
 #[test]
+fn a_send_that_nccl_2_27_batches_and_hides_ends_with_the_one_that_it_shows() {
+    for (release, expected) in [(22707, Some(20)), (22803, None)] {
+        let comm = Watched::on(Communicator {
+            nodes: 16,
+            ..comm_of(release)
+        });
+        let sends = [1, 2].map(|peer| {
+            let task = Task {
+                func: Func::Send,
+                peer,
+                ..Task::default()
+            };
+            comm.start(0, What::Task(task))
+        });
+        sends.into_iter().for_each(|send| comm.profiler.stop(send));
+        let proxy_op = ProxyOp {
+            pid: PID,
+            ..ProxyOp::default()
+        };
+        let shown = comm.start(sends[0], What::ProxyOp(proxy_op));
+        assert_eq!(comm.ticks_to_next_end(), None);
+        comm.profiler.stop(shown);
+        assert_eq!(comm.ticks_to_next_end(), expected, "{release}");
+    }
+}
+
+#[test]
 fn a_broadcast_is_one_operation_whether_or_not_nccl_reports_it() {
     for is_reported in [false, true] {
         let comm = Watched::on(comm_of(23007));
