@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{fs, process, thread};
 
 use fabtrace_driver::{Error, Receiver, Sender, poll};
+use serde_json::Value;
 use support::{
     Job, Program, Rank, Signal, irecv, isend, limit, recv_checked, send_filled, wait_until,
 };
@@ -167,4 +168,24 @@ fn nothing_is_written_after_a_close_in_flight() {
         assert!(*memory.bytes_mut() == *vec![2; 64 * MIB]);
     });
     threaded(&program, 2).run();
+}
+
+/// The first rail's segment is copied within the call, so the threads must have theirs by then.
+#[test]
+fn the_threads_get_their_segments_before_the_caller_copies_its_own() {
+    let program = Program::new(|rank| {
+        let net = rank.net();
+        let (mut sender, mut receiver) = rank.ring(&net);
+        exchange(rank.index(), &mut sender, &mut receiver);
+    });
+    let job = (threaded(&program, 2).env("FABTRACE_SINKS", "log"))
+        .env("FABTRACE_LOG_FORMAT", "json")
+        .env("FABTRACE_LOG_FILTER", "write_segment_start")
+        .run();
+    let log = fs::read_to_string(&job.files("jsonl")[0]).unwrap();
+    let parse = |line| serde_json::from_str::<Value>(line).unwrap();
+    let is_quarter = |it: &Value| it["bytes"] == MIB / 4;
+    let segments = log.lines().map(parse).filter(is_quarter);
+    let rails = Vec::from_iter(segments.map(|it| it["rail"].as_u64().unwrap()));
+    assert_eq!(rails, [3, 2, 1, 0].repeat(4));
 }

@@ -202,7 +202,9 @@ impl Links {
     /// Posts a link's RDMA operations, in order on each rail, until the fabric refuses one.
     #[inline]
     pub(super) fn post_work(&mut self, key: Key, events: &mut Emitter) {
-        for rail in 0..self.links[key].rail_count() {
+        // The first rail comes last. With progress threads it alone copies its data in this call,
+        // and the others would wait for that.
+        for rail in (0..self.links[key].rail_count()).rev() {
             if !(self.post_pieces(key, rail, events) & self.post_errands(key, rail)) {
                 self.list(key);
             }
