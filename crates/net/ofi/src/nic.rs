@@ -8,6 +8,8 @@ use crate::raw::Info;
 
 /// What NCCL assumes of a link that reports no speed.
 const DEFAULT_SPEED_MBPS: u32 = 10_000;
+/// About what one core copies through tcp, in each direction at once.
+const CPU_SPEED_MBPS: u32 = 25_000;
 
 #[derive(Debug)]
 pub(crate) struct Nic {
@@ -16,6 +18,7 @@ pub(crate) struct Nic {
     pub(crate) name: String,
     pub(crate) pci: Option<Pci>,
     pub(crate) speed_mbps: u32,
+    is_speed_known: bool,
     pub(crate) guid: u64,
 }
 
@@ -31,6 +34,7 @@ impl Nic {
                 .and_then(|id| sysfs.function(&id))
                 .or_else(|| sysfs.nic(&name)),
             speed_mbps: speed_mbps.unwrap_or(DEFAULT_SPEED_MBPS),
+            is_speed_known: speed_mbps.is_some(),
             guid: sysfs
                 .node_guid(&name)
                 .unwrap_or_else(|| made_up_guid(&name)),
@@ -41,6 +45,15 @@ impl Nic {
 
     pub(crate) fn driver(&self) -> Option<String> {
         self.pci.as_ref()?.driver()
+    }
+}
+
+/// Takes the CPU for the limit of tcp interfaces, if none reports a speed. NCCL chooses its protocol
+/// by the speed, and by its own guess it leaves the low-latency one too early. Beside an interface
+/// that does report one, a higher guess could draw traffic away from it.
+pub(crate) fn guess_tcp_speeds(nics: &mut [Nic]) {
+    if nics.iter().all(|nic| !nic.is_speed_known) {
+        (nics.iter_mut()).for_each(|nic| nic.speed_mbps = CPU_SPEED_MBPS);
     }
 }
 

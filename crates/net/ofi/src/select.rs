@@ -174,7 +174,9 @@ impl Offer {
         if self.quirks.is_nccls_too {
             keep_listed(&mut nics, &sysfs)?;
         }
-        if !is_tcp {
+        if is_tcp {
+            crate::nic::guess_tcp_speeds(&mut nics);
+        } else {
             // Peers pair their rails by position, and the PCI order is what alike hosts share.
             nics.sort_by(|a, b| a.pci.cmp(&b.pci));
         }

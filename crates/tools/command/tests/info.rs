@@ -33,6 +33,8 @@ fn it_shows_devices_settings_and_the_other_providers() {
     assert_eq!(report["devices"].as_array().unwrap().len(), 1);
     assert_eq!(report["devices"][0]["rails"][1]["name"], "lo");
     assert_eq!(report["devices"][0]["lifeline_ip"], "127.0.0.1");
+    // Loopback reports no speed.
+    assert_eq!(report["devices"][0]["speed_mbps"], 25_000);
     assert_eq!(
         *find(&report["settings"], "name", "FABTRACE_FORCE_NUM_RAILS"),
         json!({"name": "FABTRACE_FORCE_NUM_RAILS", "value": "2", "set_by": "OFI_NCCL_FORCE_NUM_RAILS"})
