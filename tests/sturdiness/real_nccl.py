@@ -2,8 +2,8 @@
 
     python3 tests/sturdiness/real_nccl.py target/dist/lib/libnccl-net-fabtrace.so
 
-The cases run side by side, two ranks each, with every sink on. Each rank takes itself for a host of
-its own, so every byte crosses the network, on loopback.
+The cases run side by side, two ranks each, and all but one have every sink on. Each rank takes
+itself for a host of its own, so every byte crosses the network, on loopback.
 """
 
 import datetime
@@ -132,12 +132,20 @@ def forked(rank):
     return f"{len(seen)} batches from forked workers were exact"
 
 
+def unobserved(rank):
+    """The profiler is loaded and asks for no steps, which NCCL 2.27's callback does not expect."""
+    rank.join()
+    rank.dist.destroy_process_group()
+    return "exact with no sink"
+
+
 # Each case's own variables, and the exit codes of its ranks.
 CASES = {
     killed: ({"TORCH_NCCL_BLOCKING_WAIT": "1"}, [0, -signal.SIGKILL]),
     aborted: ({}, [0, 0]),
     recreated: ({}, [0, 0]),
     forked: ({}, [0, 0]),
+    unobserved: ({"FABTRACE_SINKS": "none"}, [0, 0]),
 }
 
 
