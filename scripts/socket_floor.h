@@ -6,10 +6,23 @@
 
 // NCCL's defaults between two hosts: two channels, each with a buffer of 4 MiB for each direction.
 enum { FLOOR_BUFFER = 8 << 20, FLOOR_MIN_SHARE = 32 << 10, FLOOR_MAX_LANES = 8 };
+// On loopback this keeps what is under way in the cache.
+enum { FLOOR_SEND_BUFFER = 512 << 10 };
 
 // One thread's socket, and its part of the buffers.
-typedef struct { int socket; char *out, *in; long room, bytes, steps; pthread_t thread; } Lane;
+typedef struct { int socket; char *out, *in; long room, bytes, steps; cpu_set_t cpu; pthread_t thread; } Lane;
 typedef struct { Lane lanes[FLOOR_MAX_LANES]; int count; } Floor;
+
+// The allowed CPU that is `share` of the way through them. Left to the scheduler, new threads would
+// spend much of a turn on their parent's.
+static cpu_set_t floor_cpu(double share) {
+  cpu_set_t allowed, one;
+  OK(sched_getaffinity(0, sizeof allowed, &allowed));
+  CPU_ZERO(&one);
+  for (int cpu = 0, left = share * CPU_COUNT(&allowed); left >= 0; cpu++)
+    if (CPU_ISSET(cpu, &allowed) && left-- == 0) CPU_SET(cpu, &one);
+  return one;
+}
 
 static void floor_connect(Floor *floors[2], int lanes) {
   OK(lanes < 1 || lanes > FLOOR_MAX_LANES);
@@ -25,6 +38,8 @@ static void floor_connect(Floor *floors[2], int lanes) {
     for (int rank = 0; rank < 2; rank++) {
       Lane *lane = ends[rank];
       OK(setsockopt(lane->socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on));
+      OK(setsockopt(lane->socket, SOL_SOCKET, SO_SNDBUF, &(int){FLOOR_SEND_BUFFER}, sizeof(int)));
+      lane->cpu = floor_cpu((2. * i + rank) / (2 * lanes));
       lane->room = FLOOR_BUFFER / lanes;
       OK(cudaMallocHost((void **)&lane->out, lane->room) || cudaMallocHost((void **)&lane->in, lane->room));
       floors[rank]->count = lanes;
@@ -57,14 +72,12 @@ static void *floor_lane(void *arg) {
 // The time of `steps` exchanges, one after the other, of `bytes` in each direction.
 static double floor_time(Floor *floor, long bytes, long steps) {
   int lanes = MAX(1, MIN(floor->count, bytes / FLOOR_MIN_SHARE));
-  // A pinned caller's threads would share its CPU.
-  cpu_set_t anywhere;
   pthread_attr_t attributes;
-  OK(sched_getaffinity(getpid(), sizeof anywhere, &anywhere) || pthread_attr_init(&attributes));
-  OK(pthread_attr_setaffinity_np(&attributes, sizeof anywhere, &anywhere));
+  OK(pthread_attr_init(&attributes));
   double start = now_us();
   for (Lane *lane = floor->lanes; lane < floor->lanes + lanes; lane++) {
     lane->bytes = bytes / lanes, lane->steps = steps;
+    OK(pthread_attr_setaffinity_np(&attributes, sizeof lane->cpu, &lane->cpu));
     OK(pthread_create(&lane->thread, &attributes, floor_lane, lane));
   }
   for (int i = 0; i < lanes; i++) pthread_join(floor->lanes[i].thread, NULL);
