@@ -1,6 +1,6 @@
 //! Jobs that have stopped.
 
-use fabtrace_sink::event::OpStart;
+use fabtrace_sink::event::{OpStart, RecvStart};
 
 use crate::scene::{NEVER, SECOND};
 use crate::*;
@@ -161,6 +161,28 @@ fn a_rank_whose_gpu_never_began_the_collective_is_named() {
     let (mut scene, world) = trained(4);
     scene.post_without(&world, &[2]);
     scene.enqueue(&world, 2, Func::AllReduce, COUNT);
+    assert_finds(&killed(scene), Kind::GpuStuck, Some(2));
+}
+
+/// NCCL 2.27 names no operation for most receives of an all-to-all, and posts them ahead of the GPU.
+#[test]
+fn a_stuck_gpu_is_named_though_a_nameless_receive_waits_behind_it() {
+    let (mut scene, world) = trained(4);
+    let conn = scene.world(true).conn(1);
+    scene.post_without(&world, &[2]);
+    let stuck = scene.enqueue(&world, 2, Func::AllReduce, COUNT);
+    scene.ranks[2].emit(OpStart {
+        op: stuck.op + 1,
+        launch: stuck.launch + 1,
+        func: Func::Recv,
+        seq: 0,
+        peer: 1,
+        ..stuck
+    });
+    scene.ranks[2].emit(RecvStart {
+        conn,
+        ..RecvStart::default()
+    });
     assert_finds(&killed(scene), Kind::GpuStuck, Some(2));
 }
 

@@ -171,6 +171,7 @@ impl<'a> Hang<'a> {
                 let since = open.started.max(end.progress);
                 match (job.other_end(end)).filter(|other| other.has_posted(open.msg)) {
                     None if known.contains(&open.op) => {}
+                    None if open.op == 0 && self.is_for_open_receive(who, end) => {}
                     None => self.wait(who, Awaited::Message(end, open), since, open.ended),
                     Some(other) => {
                         let posted = other.unfinished.map_or(since, |theirs| theirs.started);
@@ -181,6 +182,17 @@ impl<'a> Hang<'a> {
                 }
             }
         }
+    }
+
+    /// Whether this is where a P2p operation of the process receives. NCCL 2.27 does not name the
+    /// operation of most such messages.
+    fn is_for_open_receive(&self, who: Who, end: &End) -> bool {
+        let job = self.job;
+        let mut receives = job[who].members.iter().flat_map(|member| {
+            let open = (member.ops.iter()).filter(|op| op.func == Func::Recv && op.is_open());
+            open.filter_map(|op| job.seat(job.comm(member.comm)?, op.peer?))
+        });
+        !end.sends() && receives.any(|sender| sender.who == job.peer(end))
     }
 
     /// Adds the steps that are stuck in another transport than ours, which says more of its own.
