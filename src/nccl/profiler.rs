@@ -88,7 +88,7 @@ unsafe extern "C" fn init_v4(
     logger: Option<Logger>,
 ) -> NcclResult {
     // SAFETY: only the order of the arguments differs.
-    unsafe { init_v5::<0>(context, id, mask, name, nodes, ranks, rank, logger) }
+    unsafe { init_v5::<{ Release::OF_V4.0 }>(context, id, mask, name, nodes, ranks, rank, logger) }
 }
 
 /// Asks NCCL for no times. It would get the GPU's by launching kernels of its own into the job.

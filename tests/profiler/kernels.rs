@@ -131,9 +131,12 @@ fn channels_that_a_send_to_self_has_skewed_are_left_out_before_v7() {
         if log.version >= 7 {
             return assert_eq!(outcomes(log), [2, 0, 2, 0, 2].map(|n| (Outcome::Ok, n)));
         }
-        assert_eq!(outcomes(log), [2, 0, 1, 0, 0].map(|n| (Outcome::Ok, n)));
+        // NCCL 2.27 may put a send to self on any channel.
+        let left = u32::from(log.version > 4);
+        assert_eq!(outcomes(log), [2, 0, left, 0, 0].map(|n| (Outcome::Ok, n)));
         let (runs, ops) = (all!(log, KernelChannel), all!(log, OpStart));
         let expected = [(ops[0].op, 0), (ops[0].op, 1), (ops[2].op, 1)];
+        let expected = expected.into_iter().take(2 + left as usize);
         assert!(runs.iter().map(|run| (run.op, run.channel)).eq(expected));
     });
 }

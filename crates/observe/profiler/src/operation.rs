@@ -14,6 +14,8 @@ use crate::skew::Channels;
 pub(crate) enum Network {
     /// Each rank is alone on its host.
     Certain,
+    /// So it is here, but NCCL reports them only for the first P2p operation in each direction.
+    Batched,
     /// It depends on where the rank lies in the ring or tree, and on PXN.
     #[default]
     Possible,
@@ -89,9 +91,9 @@ impl Operation {
         let network = match task.algorithm {
             _ if is_p2p && task.peer == comm.rank => Network::Never,
             "COLLNET_DIRECT" | "COLLNET_CHAIN" | "NVLS" => Network::Hidden,
-            _ if is_symmetric || (is_p2p && comm.nccl.hides_batched_p2p()) => Network::Possible,
-            _ if comm.nodes > 1 && comm.nodes == comm.ranks => Network::Certain,
-            _ => Network::Possible,
+            _ if is_symmetric || comm.nodes <= 1 || comm.nodes != comm.ranks => Network::Possible,
+            _ if is_p2p && comm.nccl.hides_batched_p2p() => Network::Batched,
+            _ => Network::Certain,
         };
         let channels = task.channels.max(1);
         let has_kernels = kernel_events && network != Network::Never && !is_symmetric;

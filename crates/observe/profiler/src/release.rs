@@ -5,7 +5,9 @@
 pub struct Release(pub u32);
 
 impl Release {
-    /// The first to load a profiler as v7.
+    /// The only one to load a profiler as v4.
+    pub const OF_V4: Self = Self(22700);
+    /// The first to load one as v7.
     pub const OF_V7: Self = Self(23100);
     /// The first to load one as v8.
     pub const OF_V8: Self = Self(23206);

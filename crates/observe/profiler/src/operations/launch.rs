@@ -24,7 +24,8 @@ impl Operations {
     pub(super) fn gives_sign(&self, op: &Operation) -> bool {
         let has_true_channels =
             op.kernels_due > 0 && op.skewed.is_empty() && self.caught.is_empty();
-        has_true_channels || (op.sends_first && op.network == Network::Certain)
+        let reaches_network = matches!(op.network, Network::Certain | Network::Batched);
+        has_true_channels || (op.sends_first && reaches_network)
     }
 
     /// Notes a sign that an operation's kernel had begun by `begin_ns`.

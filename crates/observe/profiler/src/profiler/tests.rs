@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use fabtrace_dispatch::Collector;
-use fabtrace_sink::Event;
 use fabtrace_sink::event::{Func, Outcome};
+use fabtrace_sink::{Event, Record};
 
 use super::*;
 use crate::Release;
@@ -197,6 +197,8 @@ fn a_send_that_nccl_2_27_batches_and_hides_ends_with_the_one_that_it_shows() {
             ..ProxyOp::default()
         };
         let shown = comm.start(sends[0], What::ProxyOp(proxy_op));
+        let has_begun = |record: &Record| matches!(record.event, Event::OpBegin(_));
+        assert!(!comm.sink.take().iter().any(has_begun), "no data is ready");
         assert_eq!(comm.ticks_to_next_end(), None);
         comm.profiler.stop(shown);
         assert_eq!(comm.ticks_to_next_end(), expected, "{release}");
