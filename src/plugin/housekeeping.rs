@@ -1,12 +1,12 @@
 //! The thread that keeps time, and what happens at exit.
 
 use std::panic::catch_unwind;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Mutex, OnceLock};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use fabtrace_guest::fork;
+use fabtrace_guest::{fork, lock};
 use rustix::thread::{Pid, gettid};
 
 use super::{engines, session};
@@ -16,8 +16,8 @@ const PERIOD: Duration = Duration::from_millis(25);
 const EXIT_LIMIT: Duration = Duration::from_secs(12);
 
 static EXITING_THREAD: OnceLock<Pid> = OnceLock::new();
-/// The thread that winds the plugin down, if it could be started.
-static WINDER: OnceLock<Option<Thread>> = OnceLock::new();
+/// The thread that winds the plugin down, once it has been started.
+static WINDER: OnceLock<Thread> = OnceLock::new();
 static IS_WOUND_DOWN: AtomicBool = AtomicBool::new(false);
 
 /// Starts the thread, which lasts as long as the process. Call it once.
@@ -40,7 +40,7 @@ pub(super) fn start() {
 /// Has the plugin wind down when the process exits. Handlers run newest first, so each library
 /// that must outlast the plugin is followed by a call of this.
 pub(super) fn run_at_exit() {
-    WINDER.get_or_init(start_winder);
+    start_winder();
     // SAFETY: the handler does not unwind, and the library is never unloaded.
     unsafe { libc::atexit(at_exit) };
 }
@@ -49,7 +49,13 @@ pub(super) fn is_exiting_thread() -> bool {
     EXITING_THREAD.get() == Some(&gettid())
 }
 
-fn start_winder() -> Option<Thread> {
+/// Starts the thread, unless an earlier call has.
+fn start_winder() {
+    static STARTING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&STARTING);
+    if WINDER.get().is_some() {
+        return;
+    }
     let started = fabtrace_guest::spawn("fabtrace-exit", || {
         while !fabtrace_guest::exiting() {
             thread::park();
@@ -58,10 +64,13 @@ fn start_winder() -> Option<Thread> {
         let _ = catch_unwind(session::exit);
         IS_WOUND_DOWN.store(true, SeqCst);
     });
-    let started = started.inspect_err(|error| {
-        tracing::warn!("cannot start a thread, so traces will be cut short at exit: {error}");
-    });
-    Some(started.ok()?.thread().clone())
+    match started {
+        Ok(winder) => _ = WINDER.set(winder.thread().clone()),
+        Err(error) => tracing::warn!(
+            "cannot start a thread, so an exit may cut traces short, or crash if traffic is still \
+             flowing: {error}"
+        ),
+    }
 }
 
 /// `exit` may have been called from a signal handler, on a thread that holds one of our locks or
@@ -72,7 +81,7 @@ extern "C" fn at_exit() {
         return;
     }
     fabtrace_guest::begin_exit();
-    if let Some(Some(winder)) = WINDER.get() {
+    if let Some(winder) = WINDER.get() {
         winder.unpark();
         engines::retry_for(EXIT_LIMIT, || IS_WOUND_DOWN.load(SeqCst));
     }
