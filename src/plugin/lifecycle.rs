@@ -35,9 +35,14 @@ struct Clients {
 static CLIENTS: LazyLock<Mutex<Clients>> = LazyLock::new(Mutex::default);
 
 /// Starts the plugin for a host that will never finalize it.
-pub(crate) fn init_for_ever(session: &Session, client: Client) -> Result<(), Error> {
+pub(crate) fn init_for_ever(session: &Session, mut client: Client) -> Result<(), Error> {
     devices::start(session.context())?;
-    lock(&CLIENTS).open.insert(None, (client, session.clone()));
+    let open = &mut lock(&CLIENTS).open;
+    // Two copies of NCCL cannot be told apart, and one's callback may crash on the other's steps.
+    if open.get(&None).is_some_and(|(other, _)| *other != client) {
+        client.profiler = None;
+    }
+    open.insert(None, (client, session.clone()));
     Ok(())
 }
 

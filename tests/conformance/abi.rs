@@ -2,13 +2,11 @@
 
 use std::process::Command;
 
-use fabtrace_driver::profiler::{Call, Communicator, Direction, Profiler};
 use fabtrace_driver::{MAX_GROUP, NcclResult, Plugin, VERSIONS, log};
 use nccl_abi::net::PTR_HOST;
 use nccl_abi::{LogLevel, properties};
-use support::{Child, Program, done, irecv, isend, limit};
+use support::{Child, Program};
 
-use crate::events::{logged, logging, number};
 use crate::script::Script;
 
 #[test]
@@ -133,43 +131,4 @@ fn init_reports_through_nccls_logger() {
         );
     });
     program.job(1).env("FABTRACE_LOG_FORMAT", "%s%n%s").run();
-}
-
-/// The driver's callback of v10 crashes on such a step, as NCCL 2.27's does.
-#[test]
-fn a_step_that_nccl_has_not_started_is_not_reported_and_the_next_one_is() {
-    let program = Program::new(|rank| {
-        let net = rank.net();
-        let comm = Communicator {
-            id: 1,
-            name: c"",
-            ranks: 2,
-            rank: 0,
-        };
-        let profiler = Profiler::beside(net.plugin(), comm).unwrap();
-        let collective = profiler.collective(Call {
-            func: c"AllReduce",
-            seq: 0,
-            count: 1,
-            datatype: c"ncclInt8",
-        });
-        let mut ops = [Direction::Send, Direction::Recv].map(|it| collective.proxy_op(it, 1, 1, 1));
-        let [sending, receiving] = ops.each_mut().map(|op| op.step());
-        let (mut sender, mut receiver) = net.pair(0, limit()).unwrap();
-        let (from, into) = (sender.buffer(1).unwrap(), receiver.buffer(1).unwrap());
-        let started = (from.all().step(&sending), into.all().step(&receiving));
-        for (from, into) in [(from.all(), into.all()), started] {
-            drop([irecv(&mut receiver, &[into]), isend(&mut sender, from)].map(done));
-        }
-    });
-    let job = logging(
-        program.job(1).version(0, 10),
-        "op_start,send_start,recv_start",
-    )
-    .run();
-    let op = number(&logged(&job, "op_start")[0], "op");
-    for event in ["send_start", "recv_start"] {
-        let ops = Vec::from_iter(logged(&job, event).iter().map(|it| number(it, "op")));
-        assert_eq!(ops, [0, op]);
-    }
 }

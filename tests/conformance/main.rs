@@ -4,6 +4,7 @@
 //! say where the library is and which provider to use. `TEST_MAX_SIZE` leaves out larger messages.
 
 mod abi;
+mod callback;
 mod connections;
 mod efa;
 mod errors;
