@@ -176,7 +176,7 @@ settings! {
     /// is all there is.
     Transport "EXCLUDE_TCP_IF" (aliased) exclude_tcp_if: Vec<String> = "lo,docker0", parse::list;
     /// Network latency reported to NCCL, in microseconds. `auto` goes by the provider and the
-    /// EC2 instance type.
+    /// EC2 instance type. Set it alike on all ranks, since they choose their protocol by it.
     Transport "NET_LATENCY" (aliased) net_latency: Option<usize> = "auto",
         parse::unless(&["auto"], parse::integer(0..=1_000_000));
     /// The EC2 instance type to tune for on EFA, such as `p5.48xlarge`. `auto` asks the host.
