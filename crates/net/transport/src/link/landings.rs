@@ -205,6 +205,11 @@ impl Links {
         let is_whole = len.map_or(Ok(false), |len| landing.add(rail, len, segments))?;
         let size = is_whole.then(|| landing.size());
         let is_empty = matches!(part, Part::Whole { len: 0 } | Part::Stated { len: 0 });
+        let now = (link.fails_over && !is_empty).then(|| self.fabric.now());
+        // A stated length comes by the packets' rail, whose queue says nothing of this one.
+        if let (Some(now), Part::Whole { .. } | Part::Landed) = (now, part) {
+            landing.tallies[usize::from(rail)].landed = now;
+        }
         let part = Parts {
             rail: (!is_empty).then_some(rail),
             epoch: link.rail(rail).standing.epoch(),
@@ -221,11 +226,8 @@ impl Links {
                 rail,
                 bytes: len.into(),
             });
-            if link.fails_over {
-                landing.tallies[usize::from(rail)].landed = self.fabric.now();
-                if is_whole {
-                    self.confirm(key, rail);
-                }
+            if let Some(now) = now.filter(|_| is_whole) {
+                self.confirm(key, now);
             }
         }
         if is_whole {
@@ -234,14 +236,10 @@ impl Links {
         Ok(())
     }
 
-    /// Tells the sender that a message is whole, its last segment having come by `rail`.
-    fn confirm(&mut self, key: Key, rail: u8) {
+    /// Tells the sender that a message is whole.
+    fn confirm(&mut self, key: Key, now: Duration) {
         let Landing { link, tallies, .. } = self.landings[key];
-        let lead = |tally: Tally| {
-            tallies[usize::from(rail)]
-                .landed
-                .saturating_sub(tally.landed)
-        };
+        let lead = |tally: Tally| now.saturating_sub(tally.landed);
         let received = Received {
             landing: key.short(),
             lead_ns: tallies.map(|tally| lead(tally).as_nanos().try_into().unwrap_or(u32::MAX)),

@@ -1,6 +1,7 @@
 //! Rails that die and return under traffic. A [`Stream`] overwrites each buffer as soon as it has
 //! it back, so a write that is read or lands too late shows.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
@@ -8,6 +9,7 @@ use fabtrace_sim::Cut;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Fault, Outcome};
 use fabtrace_transport::Error;
+use fabtrace_transport::wire::{Frame, Header};
 
 use crate::rig::{EAGER, End, Rig, each_world};
 use crate::traffic::Stream;
@@ -394,5 +396,42 @@ fn a_message_of_any_size_crosses_a_nic_with_a_limit() {
             rig.exchange(ends, if limit < 1 << 20 { 8 * len } else { len });
         }
         rig.finish();
+    });
+}
+
+/// The last segment's length fits no immediate, so it follows in a packet on rail 0.
+#[test]
+fn a_rail_is_not_timed_by_a_packet_that_waits_on_another() {
+    const POLLS: u32 = 1000;
+    each_world_that_fails_over(2, |rig| {
+        if !rig.profile.immediate {
+            return;
+        }
+        let [(sender, receiver), _] = warm_pair(rig, 2);
+        let (tell, leads) = mpsc::channel();
+        rig.world.tamper(move |packet| {
+            let (_, mut frames) = Header::parse(packet).unwrap();
+            while let Ok((frame, _)) = Frame::parse(&mut frames) {
+                if let Frame::Received(received) = frame {
+                    tell.send(received.lead_ns).unwrap();
+                }
+            }
+        });
+        let (recv, _target) = rig.recv(receiver, 9001);
+        idle(rig, 4 * TICK);
+        cut(rig, sender.node, 0, Cut::Outbound);
+        let (send, _source) = rig.send(sender, 9001);
+        for _ in 0..POLLS {
+            assert_eq!([rig.test(send), rig.test(recv)], [Ok(None), Ok(None)]);
+        }
+        cut(rig, sender.node, 0, Cut::None);
+        assert_eq!(
+            [rig.wait(recv), rig.wait(send)],
+            [Ok(vec![9001]), Ok(vec![9001])]
+        );
+        // A simulated poll takes a microsecond.
+        let [slow, fast, ..] = leads.try_recv().unwrap().map(|ns| ns / 1000);
+        assert!(slow < POLLS / 2 && fast > POLLS / 2, "{slow}, {fast}");
+        finish(rig, Vec::new());
     });
 }
