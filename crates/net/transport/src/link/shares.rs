@@ -4,36 +4,46 @@
 //! stay only if the link as a whole gets faster: where the CPU is the limit, the rail that is
 //! served last looks slow and is not.
 
+mod balance;
+mod meter;
+
 use std::ops::Range;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 use fabtrace_fabric::MAX_RAILS;
 
+use self::balance::Balance;
+use self::meter::{LinkMeter, Meter, Reading};
 use super::stripe;
 
 /// Speeds are judged over this long, and this many segments on each rail, at least.
 const WINDOW: Duration = Duration::from_millis(100);
 const MIN_SAMPLES: u32 = 4;
-/// The ratio of the fastest rail to the slowest from which unequal shares are worth a try.
-const UNEVEN: f64 = 1.2;
+/// The ratio of the rails' mean speed to the slowest's from which unequal shares are worth a try.
+const UNEVEN: f64 = 1.1;
 /// For how long, and for how many messages, that must hold. A diagnosis compares segments of like
 /// size, and has nothing else to go on until the gain is proven.
 const CONFIRM_FOR: Duration = Duration::from_secs(1);
 const CONFIRM_MESSAGES: u32 = 48;
-/// How many windows they get, and how much faster they must be in the last.
-const TRIAL_WINDOWS: u8 = 4;
+/// For this many windows after the shares jump, a link's speed is not its own: queues move from one
+/// rail to another, and rails spend what their shapers have saved. New shares also need finding.
+const SETTLING: u32 = 2;
+const FINDING: u32 = 5;
+/// Over how many windows the link's speed is then taken.
+const JUDGED: u32 = 4;
+/// Unequal shares must gain this much, and this power of what they promise.
 const MIN_GAIN: f64 = 1.08;
+const PROMISE_KEPT: f64 = 0.4;
+/// No noise explains this gain, and equal shares cost too much to stay on them. They end with the
+/// first window that is within this factor of their last speed.
+const PLAIN_GAIN: f64 = 3.0;
+const ALIKE: f64 = 1.25;
+/// A trial that has too little traffic to end in this time starts over.
+const TRIAL_LIMIT: Duration = Duration::from_secs(30);
 /// The outcome stands for this long, and twice as long each time it is the same again.
 const FIRST_TERM: Duration = Duration::from_secs(10);
 const MAX_TERM: Duration = Duration::from_secs(160);
-/// How far towards the speeds the shares move in a window.
-const MIN_STRIDE: f64 = 0.02;
-const MAX_STRIDE: f64 = 0.5;
-/// A rail with eight times the latency of the others counts as a sixth slower.
-const EASING: f64 = 0.08;
-/// Even the slowest rail carries a little, so that its recovery shows.
-const MIN_SHARE: f64 = 1.0 / 256.0;
 
 /// Some of a link's rails.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -70,44 +80,22 @@ impl RailSet {
         let later = self.0 >> rail << rail;
         (self.0 != 0).then(|| if later == 0 { self.0 } else { later }.trailing_zeros() as u8)
     }
-}
 
-/// Bytes delivered, over the time in which any were under way.
-#[derive(Debug, Clone, Copy, Default)]
-struct Meter {
-    bytes: u64,
-    busy: Duration,
-    /// The sum of each sample's own time.
-    waited: Duration,
-    samples: u32,
-    until: Duration,
-}
-
-impl Meter {
-    #[inline]
-    fn add(&mut self, bytes: usize, time: Range<Duration>, counts: bool) {
-        if counts {
-            self.bytes += bytes as u64;
-            self.busy += time.end.saturating_sub(time.start.max(self.until));
-            self.waited += time.end.saturating_sub(time.start);
-            self.samples += 1;
-        }
-        self.until = self.until.max(time.end);
+    fn each(self, values: [f64; MAX_RAILS]) -> impl Iterator<Item = f64> {
+        self.iter().map(move |rail| values[usize::from(rail)])
     }
 
-    /// Its speed in bytes a second. A new window begins.
-    fn take(&mut self) -> f64 {
-        let speed = self.bytes as f64 / self.busy.as_secs_f64().max(1e-9);
-        *self = Self {
-            until: self.until,
-            ..Self::default()
-        };
-        speed
+    fn sum(self, values: [f64; MAX_RAILS]) -> f64 {
+        self.each(values).sum()
     }
 
-    /// How long a sample took on average, in seconds.
-    fn latency(&self) -> f64 {
-        self.waited.as_secs_f64().max(1e-9) / f64::from(self.samples.max(1))
+    fn max(self, values: [f64; MAX_RAILS]) -> f64 {
+        self.each(values).fold(0.0, f64::max)
+    }
+
+    /// The mean of its rails' values, over the least.
+    fn unevenness(self, values: [f64; MAX_RAILS]) -> f64 {
+        self.sum(values) / f64::from(self.len()) / self.each(values).fold(f64::MAX, f64::min)
     }
 }
 
@@ -115,17 +103,19 @@ impl Meter {
 #[derive(Debug, Clone, Copy)]
 enum Mode {
     /// Unequal shares are not tried before `until`, unless the speed falls to half of `speed`.
-    Equal { until: Duration, speed: f64 },
+    Equal {
+        until: Duration,
+        speed: f64,
+    },
     Trying {
         until: Duration,
         even: f64,
-        windows: u8,
     },
-    /// `spread` is that of the shares when they gave `gain`.
+    /// `promise` is that of the shares when they gave `gain`.
     Unequal {
         until: Duration,
         gain: f64,
-        spread: f64,
+        promise: f64,
     },
 }
 
@@ -159,20 +149,21 @@ pub(super) struct Shares {
     /// Changes whenever the shares jump, so that messages from before are not measured.
     round: u32,
     term: Duration,
-    rails: RailSet,
-    shares: [f64; MAX_RAILS],
-    /// Which way each share last moved, and how far it went towards its aim.
-    course: [f64; MAX_RAILS],
-    stride: f64,
+    balance: Balance,
     /// What the last trial gained, if it paid. It takes two in a row to prove the shares, since a
     /// link's speed also changes for other reasons.
     last_gain: Option<f64>,
+    /// The link's speed with equal shares before that trial.
+    last_even: f64,
     proven: Option<Weights>,
     meters: [Meter; MAX_RAILS],
-    whole: Meter,
+    whole: LinkMeter,
     reviewed: Duration,
-    /// Since when, and for how many messages, equal shares have shown unequal speeds.
-    uneven: Option<(Duration, u32)>,
+    /// How many windows this round has had, and what the link did in those that count.
+    windows: u32,
+    judged: Reading,
+    /// Since when equal shares have shown unequal speeds.
+    uneven: Option<Duration>,
 }
 
 impl Shares {
@@ -184,15 +175,15 @@ impl Shares {
             mode: Mode::FRESH,
             round: 0,
             term: FIRST_TERM,
-            rails: RailSet::default(),
-            shares: [0.0; _],
-            course: [0.0; _],
-            stride: MAX_STRIDE,
+            balance: Balance::new(RailSet::default()),
             last_gain: None,
+            last_even: 0.0,
             proven: None,
             meters: Default::default(),
-            whole: Meter::default(),
+            whole: LinkMeter::default(),
             reviewed: Duration::ZERO,
+            windows: 0,
+            judged: Reading::default(),
             uneven: None,
         }
     }
@@ -217,7 +208,7 @@ impl Shares {
 
     #[inline]
     pub(super) fn cut(&mut self, size: usize, mut rails: RailSet) -> Cut {
-        if !matches!(self.mode, Mode::Equal { .. }) && rails == self.rails && size > 0 {
+        if !matches!(self.mode, Mode::Equal { .. }) && rails == self.balance.rails && size > 0 {
             return self.cut_unequally(size);
         }
         let ranges = stripe::segments(size, rails.len().max(1).into(), self.min_stripe);
@@ -231,8 +222,8 @@ impl Shares {
 
     /// The fastest rail comes last, and takes what rounding leaves.
     fn cut_unequally(&self, size: usize) -> Cut {
-        let share = |rail: u8| self.shares[usize::from(rail)];
-        let mut rails: ArrayVec<u8, MAX_RAILS> = self.rails.iter().collect();
+        let share = |rail: u8| self.balance.shares[usize::from(rail)];
+        let mut rails: ArrayVec<u8, MAX_RAILS> = self.balance.rails.iter().collect();
         rails.sort_unstable_by(|&a, &b| share(a).total_cmp(&share(b)));
         let (mut cut, mut start, fastest) = (Cut::new(), 0, rails.pop());
         for rail in rails {
@@ -265,8 +256,8 @@ impl Shares {
 
     /// Adjusts the shares of `rails` to what has been measured. Call it at every tick.
     pub(super) fn review(&mut self, rails: RailSet, now: Duration) {
-        if rails != self.rails {
-            (self.rails, self.term) = (rails, FIRST_TERM);
+        if rails != self.balance.rails {
+            (self.balance, self.term) = (Balance::new(rails), FIRST_TERM);
             return self.give_up(Mode::FRESH);
         }
         if let Mode::Trying { until, .. } | Mode::Unequal { until, .. } = self.mode
@@ -275,54 +266,43 @@ impl Shares {
             // Only equal shares can show what unequal ones gain.
             return self.switch(Mode::FRESH);
         }
-        let is_measured = |rail: u8| self.meters[usize::from(rail)].samples >= MIN_SAMPLES;
+        let is_measured =
+            |rail: u8| self.meters[usize::from(rail)].reading().samples >= MIN_SAMPLES;
         if now < self.reviewed + WINDOW || rails.len() < 2 || !rails.iter().all(is_measured) {
             return;
         }
-        self.reviewed = now;
-        let messages = self.whole.samples;
-        let latencies = self.meters.each_ref().map(Meter::latency);
-        let (speeds, speed) = (self.meters.each_mut().map(Meter::take), self.whole.take());
+        // The shares wait to see what their last move did, however long the queues are.
+        let whole = self.whole.meter.reading();
+        if !matches!(self.mode, Mode::Equal { .. }) && whole.busy.as_secs_f64() < whole.latency() {
+            return;
+        }
+        (self.reviewed, self.windows) = (now, self.windows.saturating_add(1));
+        let (readings, whole) = (
+            self.meters.each_mut().map(Meter::take),
+            self.whole.meter.take(),
+        );
         match self.mode {
-            Mode::Equal { .. } if self.spread(speeds) < UNEVEN => {
-                (self.proven, self.last_gain, self.uneven) = (None, None, None)
+            Mode::Equal { until, speed } => {
+                let may_try = now >= until || whole.speed() <= speed / 2.0;
+                self.review_equal(&readings, whole, may_try, now);
             }
-            Mode::Equal { until, speed: was } if now < until && speed > was / 2.0 => {}
-            Mode::Equal { .. } => {
-                let (since, count) = self.uneven.get_or_insert((now, 0));
-                *count += messages;
-                let is_sure = now >= *since + CONFIRM_FOR && *count >= CONFIRM_MESSAGES;
-                if !is_sure && self.proven.is_none() && self.last_gain.is_none() {
-                    return;
+            Mode::Trying { even, .. } => {
+                self.balance.approach(&readings);
+                let unsettled = self.last_gain.map_or(FINDING, |_| SETTLING);
+                if self.windows > unsettled {
+                    self.judged.extend(whole);
                 }
-                self.shares = self.normalised(speeds);
-                self.switch(Mode::Trying {
-                    until: now + FIRST_TERM,
-                    even: speed,
-                    windows: 1,
-                });
+                if self.windows >= unsettled + JUDGED {
+                    self.conclude(self.judged.speed(), even, now);
+                }
             }
-            Mode::Trying {
-                until,
-                even,
-                windows,
-            } if windows < TRIAL_WINDOWS => {
-                let windows = windows + 1;
-                self.approach(speeds, latencies);
-                self.mode = Mode::Trying {
-                    until,
-                    even,
-                    windows,
-                };
-            }
-            Mode::Trying { even, .. } => self.conclude(speed, even, now),
-            Mode::Unequal { gain, spread, .. } => {
-                self.approach(speeds, latencies);
+            Mode::Unequal { gain, promise, .. } => {
+                self.balance.approach(&readings);
                 self.prove(gain);
-                if self.spread(self.shares) < UNEVEN.sqrt() {
+                if self.balance.promise() < UNEVEN.sqrt() {
                     self.term = FIRST_TERM;
                     self.give_up(Mode::FRESH);
-                } else if self.spread(self.shares) > 2.0 * spread {
+                } else if self.balance.promise() > 2.0 * promise {
                     // The rail has got worse, and the gain is out of date.
                     self.last_gain = None;
                     self.switch(Mode::FRESH);
@@ -331,24 +311,67 @@ impl Shares {
         }
     }
 
+    /// Takes the link's speed while the rails' speeds differ, and starts a trial once it is sure.
+    fn review_equal(
+        &mut self,
+        readings: &[Reading; MAX_RAILS],
+        whole: Reading,
+        may_try: bool,
+        now: Duration,
+    ) {
+        let is_again = self.last_gain.is_some() || self.proven.is_some();
+        let is_plain =
+            self.last_gain >= Some(PLAIN_GAIN) && whole.speed() <= ALIKE * self.last_even;
+        if is_again && !is_plain && self.windows <= SETTLING {
+            return;
+        }
+        let rails = self.balance.rails;
+        if !may_try || rails.unevenness(self.balance.speeds(readings)) < UNEVEN {
+            (self.proven, self.last_gain, self.uneven) = (None, None, None);
+            self.judged = Reading::default();
+            return;
+        }
+        self.judged.extend(whole);
+        let since = *self.uneven.get_or_insert(now);
+        let is_sure = match is_again {
+            true => is_plain || self.windows >= SETTLING + JUDGED,
+            false => now >= since + CONFIRM_FOR && self.judged.samples >= CONFIRM_MESSAGES,
+        };
+        if is_sure {
+            if !is_again {
+                self.balance = Balance::new(rails);
+                self.balance.approach(readings);
+            }
+            self.switch(Mode::Trying {
+                until: now + TRIAL_LIMIT,
+                even: self.judged.speed(),
+            });
+        }
+    }
+
     fn conclude(&mut self, speed: f64, even: f64, now: Duration) {
-        let (gain, spread) = (speed / even, self.spread(self.shares));
+        let promise = self.balance.promise();
+        // What shares gain beyond their promise has another cause. And a rail that only waits for
+        // the CPU looks ever slower as its share shrinks, so that they promise much and gain little.
+        let gain = promise.min(speed / even);
+        let pays = gain >= promise.powf(PROMISE_KEPT).clamp(MIN_GAIN, PLAIN_GAIN);
         let before = self.last_gain.replace(gain);
-        if gain >= MIN_GAIN && before.is_none() {
+        self.last_even = even;
+        if pays && before.is_none() {
             return self.switch(Mode::FRESH);
         }
-        if gain >= MIN_GAIN && self.proven.is_none() {
+        if pays != self.proven.is_some() {
             self.term = FIRST_TERM;
         }
         let until = now + self.term;
         self.term = MAX_TERM.min(2 * self.term);
-        match before.filter(|_| gain >= MIN_GAIN) {
+        match before.filter(|_| pays) {
             Some(before) => {
                 let gain = gain.min(before);
                 self.mode = Mode::Unequal {
                     until,
                     gain,
-                    spread,
+                    promise,
                 };
                 self.prove(gain);
             }
@@ -365,7 +388,7 @@ impl Shares {
     }
 
     fn prove(&mut self, gain: f64) {
-        let (rails, shares) = (self.rails, self.shares);
+        let Balance { rails, shares, .. } = self.balance;
         self.proven = Some(Weights {
             rails,
             shares,
@@ -375,40 +398,10 @@ impl Shares {
 
     fn switch(&mut self, mode: Mode) {
         (self.mode, self.round) = (mode, self.round.wrapping_add(1));
-        (self.course, self.stride, self.uneven) = ([0.0; _], MAX_STRIDE, None);
-        for meter in self.meters.iter_mut().chain([&mut self.whole]) {
+        (self.windows, self.judged, self.uneven) = (0, Reading::default(), None);
+        for meter in self.meters.iter_mut().chain([&mut self.whole.meter]) {
             meter.take();
         }
-    }
-
-    /// Moves the shares towards the speeds. A delay that all rails have makes the less loaded ones
-    /// look slower than they are, and at worst all seem always busy. So a rail on which segments
-    /// queue gives up a little more.
-    fn approach(&mut self, speeds: [f64; MAX_RAILS], latencies: [f64; MAX_RAILS]) {
-        let eased = std::array::from_fn(|rail| speeds[rail] * latencies[rail].powf(-EASING));
-        let aims = self.normalised(eased);
-        let course: [f64; MAX_RAILS] = std::array::from_fn(|at| (aims[at] / self.shares[at]).ln());
-        // A shaper lets an idle rail burst, so that it looks far faster than it is. The shares then
-        // overshoot, and the stride must shrink.
-        let agreement = std::array::from_fn(|rail| course[rail] * self.course[rail]);
-        let is_reversal = self.each(agreement).sum::<f64>() < 0.0;
-        let stride = self.stride * if is_reversal { 0.5 } else { 1.25 };
-        (self.stride, self.course) = (stride.clamp(MIN_STRIDE, MAX_STRIDE), course);
-        let moved = |rail: usize| self.shares[rail] * (self.stride * course[rail]).exp();
-        self.shares = self.normalised(std::array::from_fn(moved));
-    }
-
-    fn each(&self, values: [f64; MAX_RAILS]) -> impl Iterator<Item = f64> + Clone + use<> {
-        self.rails.iter().map(move |rail| values[usize::from(rail)])
-    }
-
-    fn normalised(&self, values: [f64; MAX_RAILS]) -> [f64; MAX_RAILS] {
-        let sum: f64 = self.each(values).sum();
-        values.map(|value| (value / sum).max(MIN_SHARE))
-    }
-
-    fn spread(&self, values: [f64; MAX_RAILS]) -> f64 {
-        self.each(values).fold(0.0, f64::max) / self.each(values).fold(f64::MAX, f64::min)
     }
 }
 
