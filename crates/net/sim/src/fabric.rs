@@ -74,7 +74,8 @@ impl SimFabric {
             rail: route.rail,
             payload,
             bytes,
-            stage: Stage::Posted { source },
+            source,
+            stage: Stage::Posted,
             owed: Some(owed),
         };
         self.world.state().flights.push(flight);

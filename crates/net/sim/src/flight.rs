@@ -24,9 +24,7 @@ pub(crate) enum Payload {
 
 pub(crate) enum Stage {
     /// At its initiator, which has not read the application's memory yet.
-    Posted {
-        source: Option<Buffer>,
-    },
+    Posted,
     Departed,
     /// The target has checked the key and written the second half. Ending the registration no
     /// longer stops the first.
@@ -41,6 +39,8 @@ pub(crate) struct Flight {
     pub(crate) rail: u8,
     pub(crate) payload: Payload,
     pub(crate) bytes: Vec<u8>,
+    /// The application's memory that `bytes` come from.
+    pub(crate) source: Option<Buffer>,
     pub(crate) stage: Stage,
     /// What its completion gives back, until it has had one.
     pub(crate) owed: Option<(Token, Option<Packet>)>,
@@ -48,7 +48,7 @@ pub(crate) struct Flight {
 
 impl Flight {
     fn has_left(&self) -> bool {
-        !matches!(self.stage, Stage::Posted { .. })
+        !matches!(self.stage, Stage::Posted)
     }
 }
 
@@ -67,8 +67,8 @@ impl State {
             self.ports[flight.from.port].host,
             self.ports[flight.to.port].host,
         );
-        if let Stage::Posted { source } = flight.stage {
-            return from != polling || self.depart(flight, source);
+        if !flight.has_left() {
+            return from != polling || self.depart(flight);
         }
         if !passes(&self.hosts, from, to, flight.rail) {
             return true;
@@ -77,7 +77,9 @@ impl State {
             self.complete(flight, Err("the remote endpoint is closed"));
             return false;
         }
-        if to != polling && !self.profile.passive_target {
+        let is_unaided = self.profile.passive_target
+            || (self.cards_write && matches!(flight.payload, Payload::Write { .. }));
+        if to != polling && !is_unaided {
             return true;
         }
         match self.arrive(flight) {
@@ -89,13 +91,13 @@ impl State {
         false
     }
 
-    fn depart(&mut self, flight: &mut Flight, source: Option<Buffer>) -> bool {
+    fn depart(&mut self, flight: &mut Flight) -> bool {
         let host = &mut self.hosts[self.ports[flight.from.port].host.0];
         if std::mem::take(&mut host.fail_next) {
             self.complete(flight, Err("an injected failure"));
             return false;
         }
-        if let Some(source) = source {
+        if let Some(source) = flight.source {
             flight.bytes = self.heap.read(source);
         }
         flight.stage = Stage::Departed;
@@ -147,8 +149,12 @@ impl State {
             }
             (&Payload::Write { immediate, .. }, &Stage::HalfWritten { target }) => {
                 self.heap.write(target, &flight.bytes[..half]);
-                // A card that has not heard of its write sends the bytes again, but tells only once.
+                // A card that has not heard of its write reads and sends the bytes again. The
+                // immediate comes once, after the last copy: TCP, RC and SRD all see to that.
                 if !self.profile.passive_target && self.rng.u8(..REPEAT_ONE_IN) == 0 {
+                    if let Some(source) = flight.source.filter(|_| flight.owed.is_some()) {
+                        flight.bytes = self.heap.read(source);
+                    }
                     flight.stage = Stage::Departed;
                     return Ok(false);
                 }

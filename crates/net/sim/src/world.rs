@@ -76,6 +76,9 @@ pub(crate) struct State {
     /// How likely it is that a post is refused, and that something moves in a poll.
     pub(crate) refusal_chance: f32,
     pub(crate) move_chance: f32,
+    /// Whether writes land, and land again, while their target does not poll. A card may do that
+    /// even where its provider does not promise it.
+    pub(crate) cards_write: bool,
     pub(crate) hosts: Vec<Host>,
     pub(crate) ports: Vec<Port>,
     pub(crate) regions: BTreeMap<u32, Region>,
@@ -102,6 +105,7 @@ impl World {
             profile,
             refusal_chance: [0.0, 0.1, 0.5][rng.usize(..3)],
             move_chance: [0.15, 0.5, 0.95][rng.usize(..3)],
+            cards_write: !profile.port_per_peer && rng.bool(),
             rng,
             hosts: Vec::new(),
             ports: Vec::new(),
