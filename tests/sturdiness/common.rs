@@ -52,6 +52,11 @@ fn since_epoch() -> Duration {
 /// Stops a rank, and waits until each of its threads has.
 pub(crate) fn stop(job: &mut Running, rank: usize) {
     job.rank(rank).signal(Signal::STOP);
+    await_stop(job, rank);
+}
+
+/// Waits until each thread of a rank has stopped.
+pub(crate) fn await_stop(job: &mut Running, rank: usize) {
     let threads = format!("/proc/{}/task", job.rank(rank).pid());
     wait_until("the rank to stop", || {
         fs::read_dir(&threads).unwrap().all(|thread| {

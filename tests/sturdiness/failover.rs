@@ -4,7 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fabtrace_driver::poll;
-use support::{Hosts, Job, Program, Rank, Running, irecv, limit, pattern, send_filled};
+use rustix::process::{getpid, kill_process};
+use support::{Hosts, Job, Program, Rank, Running, Signal, irecv, limit, pattern, send_filled};
 
 use crate::common::*;
 
@@ -145,6 +146,64 @@ fn a_job_starts_without_its_first_rail_and_ends_on_its_last() {
         job.put("enough", []);
         job.succeed();
     });
+}
+
+/// When a second rail fails.
+#[derive(Debug, Clone, Copy)]
+enum Moment {
+    /// Halfway through the time that it takes to notice the first.
+    Unnoticed,
+    /// When rank 1 has just logged the first as lost. It stops itself there, because a cut takes
+    /// longer than the rest of a failover.
+    Logged,
+}
+
+fn exchange_through_two_losses(rank: &Rank) {
+    if rank.index() == 1 && rank.argument() {
+        thread::spawn(|| {
+            while warnings_with(&[" is lost"]).is_empty() {
+                thread::sleep(Duration::from_micros(100));
+            }
+            kill_process(getpid(), Signal::STOP).unwrap();
+        });
+    }
+    let longest = longest_round(rank);
+    assert!(longest < 2 * promptly(), "a round took {longest:?}");
+    assert_eq!(warnings_with(&[" is lost"]).len(), 2);
+}
+
+/// Packets start on rail 0, and move to rail 1 when they lose it.
+#[test]
+fn a_job_outlives_a_second_loss_in_the_middle_of_a_failover() {
+    let program = Program::new(exchange_through_two_losses);
+    for (first, second, moment) in [
+        (0, 1, Moment::Unnoticed),
+        (0, 1, Moment::Logged),
+        (2, 0, Moment::Logged),
+    ] {
+        on_each_libfabric(&program, 2, |job| lose_two(job, [first, second], moment));
+    }
+}
+
+fn lose_two(job: Job, rails: [usize; 2], moment: Moment) {
+    let Some(hosts) = Hosts::new(2, 3) else {
+        return;
+    };
+    let stops = matches!(moment, Moment::Logged);
+    let mut job = hosts.place(job).argument(stops).start();
+    job.get("flowing");
+    Fault::Silent.strike(&hosts, rails[0]);
+    match moment {
+        Moment::Unnoticed => thread::sleep(Duration::from_millis(300)),
+        Moment::Logged => await_stop(&mut job, 1),
+    }
+    Fault::Silent.strike(&hosts, rails[1]);
+    job.rank(1).signal(Signal::CONT);
+    for rail in rails {
+        await_both(&mut job, "lost", rail, 1);
+    }
+    job.put("enough", []);
+    job.succeed();
 }
 
 /// Rank 0 sends a last message into an outage, and exits with no goodbye.
