@@ -23,6 +23,7 @@ mod set_up;
 mod settings;
 mod sinks;
 mod slow;
+mod verbs;
 
 #[test]
 fn real_nccl_outlives_kills_aborts_new_communicators_and_forks() {

@@ -124,6 +124,7 @@ impl Job {
         command
             .args(&words[1..])
             .args([&self.test, "--exact", "--nocapture", "--quiet"])
+            .arg("--include-ignored")
             .env("RANK", rank.to_string())
             .env(RANKS, self.ranks.len().to_string())
             .env("NCCL_DEBUG", "WARN")
