@@ -4,7 +4,10 @@
 use std::fs;
 
 use fabtrace_records::Recording;
-use fabtrace_sink::event::{CommOpen, ConnOpen, Direction, Func, OpStart, Process, RecvStart};
+use fabtrace_sink::event::{
+    CommOpen, ConnOpen, Direction, Func, OpStart, Process, Rail, RailLost, RailRestored,
+    RailReweighted, RecvStart,
+};
 use fabtrace_sink::{Event, Record};
 use serde_json::Value;
 use support::{Child, Program, Sandbox, recv_checked, send_filled, wait_for, wait_until};
@@ -128,6 +131,71 @@ fn names_are_inert_in_text_and_exact_in_json() {
     );
     let view: Value = serde_json::from_str(&top(&sandbox, &["--json"])).unwrap();
     assert_eq!(view["ranks"][0]["collective"]["communicator"], HOSTILE);
+}
+
+#[test]
+fn a_rail_that_is_lost_or_slow_now_is_marked() {
+    let rail = |rail| {
+        Rail {
+            rail,
+            name: "eth".into(),
+            ..<_>::default()
+        }
+        .into()
+    };
+    let lost = |link, rail| {
+        RailLost {
+            link,
+            rail,
+            ..<_>::default()
+        }
+        .into()
+    };
+    let share = |rail, share_permille| {
+        RailReweighted {
+            link: 3,
+            rail,
+            rails: 3,
+            share_permille,
+            gain_percent: 300,
+            ..<_>::default()
+        }
+        .into()
+    };
+    let events: [Event; _] = [
+        Process::default().into(),
+        rail(0),
+        rail(1),
+        rail(2),
+        ConnOpen::default().into(),
+        lost(1, 0),
+        RailRestored {
+            link: 1,
+            ..<_>::default()
+        }
+        .into(),
+        lost(1, 1),
+        lost(2, 1),
+        share(0, 475),
+        share(1, 475),
+        share(2, 50),
+    ];
+    let records = events.map(|event| Record {
+        time_ns: 1,
+        source: 1,
+        event,
+    });
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.run_dir()).unwrap();
+    let path = sandbox.run_dir().join("0.ftrec");
+    Recording::from_records(records).save(&path).unwrap();
+    let text = top(&sandbox, &[]);
+    let rows = text.lines().filter(|line| line.contains("eth"));
+    let notes = Vec::from_iter(rows.map(|row| row.rsplit("B/s").next().unwrap().trim()));
+    assert_eq!(notes, ["", "lost on 2 links", "slow on 1 link"], "{text}");
+    let view: Value = serde_json::from_str(&top(&sandbox, &["--json"])).unwrap();
+    let rails = &view["ranks"][0]["rails"];
+    assert_eq!([&rails[1]["lost_links"], &rails[2]["slow_links"]], [2, 1]);
 }
 
 #[test]

@@ -133,14 +133,19 @@ fn traffic_row(rank: &Rank) -> Row<8> {
 }
 
 fn rail_row(rail: &Rail, busiest: f64) -> Row<5> {
+    let troubles = [("lost", rail.lost_links), ("slow", rail.slow_links)];
+    let troubles = troubles.into_iter().filter(|&(_, links)| links > 0);
+    let troubles = troubles.map(|(what, links)| format!("{what} on {}", count(links, "link")));
+    let trouble = Vec::from_iter(troubles).join(", ");
+    let bar = "■".repeat((load(rail) / busiest * BAR_WIDTH).round() as usize);
     let cells = [
         format!("{}.{}", rail.dev, rail.rail),
         rail.name.clone(),
         rate(rail.send_bytes_per_second),
         rate(rail.recv_bytes_per_second),
-        "■".repeat((load(rail) / busiest * BAR_WIDTH).round() as usize),
+        format!("{bar} {trouble}").trim().to_owned(),
     ];
-    (cells, false)
+    (cells, !trouble.is_empty())
 }
 
 fn request_row(rank: &Rank, request: &Request) -> Row<6> {

@@ -54,6 +54,9 @@ pub(super) struct Rail {
     pub(super) name: String,
     pub(super) send_bytes_per_second: f64,
     pub(super) recv_bytes_per_second: f64,
+    /// How many links do without it now, and how many have found it slow.
+    pub(super) lost_links: usize,
+    pub(super) slow_links: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -133,6 +136,8 @@ impl View {
             let add = |sum: &mut Rail| {
                 sum.send_bytes_per_second += rail.send_bytes_per_second;
                 sum.recv_bytes_per_second += rail.recv_bytes_per_second;
+                sum.lost_links += rail.lost_links;
+                sum.slow_links += rail.slow_links;
             };
             let sum = sums.entry((rail.dev, rail.rail, &rail.name));
             sum.and_modify(add).or_insert_with(|| rail.clone());
@@ -217,12 +222,19 @@ impl Interval<'_> {
                 let (_, new) = self.traffic(direction, Some(rail.dev));
                 self.rate(*new.rail_bytes.get(usize::from(rail.rail)).unwrap_or(&0))
             };
+            let is_this = |it: &(u32, u8)| *it == (rail.dev, rail.rail);
+            let lost = self.now.outages.iter().filter(|it| it.ended.is_none());
+            let lost = lost.map(|it| (it.lost.event.dev, it.lost.event.rail));
+            let slow = self.now.weightings.iter().filter(|it| it.is_slow());
+            let slow = slow.map(|it| (it.latest.event.dev, it.latest.event.rail));
             Rail {
                 dev: rail.dev,
                 rail: rail.rail,
                 name: rail.name.to_string(),
                 send_bytes_per_second: rate(Direction::Send),
                 recv_bytes_per_second: rate(Direction::Recv),
+                lost_links: lost.filter(is_this).count(),
+                slow_links: slow.filter(is_this).count(),
             }
         });
         rails.collect()
