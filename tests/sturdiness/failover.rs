@@ -197,15 +197,16 @@ fn lose_two(job: Job, rails: [usize; 2], moment: Moment) {
         Moment::Unnoticed => thread::sleep(Duration::from_millis(300)),
         Moment::Logged => await_stop(&mut job, 1),
     }
-    let mend = Fault::Silent.strike(&hosts, rails[1]);
+    Fault::Silent.strike(&hosts, rails[1]);
     job.rank(1).signal(Signal::CONT);
     for rail in rails {
         await_both(&mut job, "lost", rail, 1);
     }
-    // The last rank to exit would wait 5 s for its peer on the silent rails' lifelines.
-    hosts.run_on(1, &mend);
     job.put("enough", []);
-    job.succeed();
+    for rank in 0..2 {
+        let ended = job.rank(rank).finish().success();
+        assert!(!ended.stderr.contains("may be lost"), "{ended:?}");
+    }
 }
 
 /// Rank 0 sends a last message into an outage, and exits with no goodbye.

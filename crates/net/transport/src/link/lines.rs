@@ -164,8 +164,10 @@ impl Lines {
         let others = || self.lines.iter().filter(|it| it.is_answered);
         if others().next().is_some() {
             // A line on a dead rail would take the whole timeout to end.
-            if is_final && lost.is_answered && others().all(|it| it.lags(now)) {
-                (self.refusal, self.deadline) = (Some(cause), Some(now + LAST_WORD));
+            let lagging = |all: Duration, it: &Lifeline| Some(all.max(it.behind_since? + MAX_LAG));
+            let all_lag_from = others().try_fold(now, lagging);
+            if let Some(from) = all_lag_from.filter(|_| is_final && lost.is_answered) {
+                (self.refusal, self.deadline) = (Some(cause), Some(from + LAST_WORD));
             }
             return None;
         }
@@ -268,6 +270,22 @@ mod tests {
         lines.on_status(Line(1), 1, Duration::ZERO);
         assert_eq!(lines.lose(Line(1), died.clone(), MAX_LAG), None);
         assert_eq!(lines.overdue(MAX_LAG + LAST_WORD), Some(died.0));
+    }
+
+    #[test]
+    fn nor_does_one_that_has_only_just_fallen_behind_unless_it_catches_up() {
+        for catches_up in [false, true] {
+            let (mut lines, died) = (two_dialled(), end(Fault::PeerDied));
+            (0..2).for_each(|line| lines.on_hello(Line(line)));
+            lines.on_status(Line(1), 1, Duration::ZERO);
+            assert_eq!(lines.lose(Line(1), died.clone(), Duration::ZERO), None);
+            assert_eq!(lines.overdue(MAX_LAG), None);
+            if catches_up {
+                lines.on_status(Line(0), 1, MAX_LAG);
+            }
+            let expected = (!catches_up).then_some(died.0);
+            assert_eq!(lines.overdue(MAX_LAG + LAST_WORD), expected);
+        }
     }
 
     #[test]
