@@ -60,6 +60,8 @@ pub(super) enum Chore {
 pub(super) struct Lines {
     lines: Vec<Lifeline>,
     doors: Vec<Door>,
+    /// Whether any line has ever brought the peer's hello.
+    was_answered: bool,
     /// The serial numbers of our last status and of the peer's, and when that came.
     sent: u64,
     newest: u64,
@@ -121,6 +123,7 @@ impl Lines {
     }
 
     pub(super) fn on_hello(&mut self, line: Line) {
+        self.was_answered = true;
         (self.refusal, self.deadline) = (None, None);
         for it in self.lines.iter_mut().filter(|it| it.line == line) {
             it.is_answered = true;
@@ -172,13 +175,18 @@ impl Lines {
             return None;
         }
         if lost.is_answered {
-            return Some(cause);
+            if !(is_final && self.lines.iter().any(|it| it.door.is_some())) {
+                return Some(cause);
+            }
+            // The peer may have hung up because it has our dial, whose answer is on its way.
+            (self.refusal, self.deadline) = (Some(cause), Some(now + LAST_WORD));
+            return None;
         }
         let is_usual = lost.door.is_none_or(|door| door == 0);
         if is_usual && is_final {
             self.deadline.get_or_insert(now + LAST_CHANCE);
         }
-        if is_usual || self.refusal.is_none() {
+        if (is_usual && !self.was_answered) || self.refusal.is_none() {
             self.refusal = Some(cause);
         }
         self.refusal.take_if(|_| self.lines.is_empty())
@@ -286,6 +294,23 @@ mod tests {
             let expected = (!catches_up).then_some(died.0);
             assert_eq!(lines.overdue(MAX_LAG + LAST_WORD), expected);
         }
+    }
+
+    #[test]
+    fn a_dial_that_is_under_way_may_replace_the_last_answered_line() {
+        let died = end(Fault::PeerDied);
+        let bereft = || {
+            let mut lines = two_dialled();
+            lines.on_hello(Line(1));
+            assert_eq!(lines.lose(Line(1), died.clone(), Duration::ZERO), None);
+            lines
+        };
+        let mut answered = bereft();
+        answered.on_hello(Line(0));
+        assert_eq!(answered.overdue(LAST_WORD), None);
+        assert_eq!(bereft().overdue(LAST_WORD), Some(died.0.clone()));
+        let refused = bereft().lose(Line(0), end(Fault::CannotConnect), Duration::ZERO);
+        assert_eq!(refused, Some(died.0));
     }
 
     #[test]
