@@ -60,7 +60,9 @@ impl Links {
                 }
                 let cause = cause.clone();
                 // A process that has ended starts no more writes, and its last ones have drained.
-                self.links[key].peer_cannot_write = cause.fault == Fault::PeerDied;
+                // But a kernel goes on sending what a socket held, until our port is closed.
+                self.links[key].peer_cannot_write |=
+                    cause.fault == Fault::PeerDied && !self.caps.port_per_peer;
                 self.kill_link(key, cause);
             }
             // A tick after its death, so that its errors could still name its addresses.

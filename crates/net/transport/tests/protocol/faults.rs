@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
-use fabtrace_sim::Cut;
+use fabtrace_sim::{Cut, Profile};
 use fabtrace_sink::Event;
 use fabtrace_sink::event::{Fault, WaitFor};
 use fabtrace_transport::{Error, Post};
@@ -32,6 +32,29 @@ fn run(rig: &mut Rig, stream: &mut Stream) -> Result<(), Error> {
         rig.pass(Duration::from_millis(1));
     }
     Ok(())
+}
+
+#[test]
+fn what_a_dead_peers_socket_still_holds_lands_in_no_buffer_that_was_taken_back() {
+    for seed in 0..20 {
+        let rig = &mut Rig::new(Profile::TCP, seed);
+        let (sender, receiver) = rig.pair(1);
+        let (recv, target) = rig.recv(receiver, 5000);
+        rig.idle(Duration::from_millis(100));
+        // The receiver does not poll, so the write stays on its way.
+        let (send, _source) = rig.send(sender, 5000);
+        while rig.test(send).unwrap().is_none() {}
+        let host = rig.nodes[receiver.node].host;
+        rig.world.cut_rail(host, 0, Cut::Both);
+        rig.kill(sender.node);
+        assert_eq!(fault(rig.wait(recv)).0, Fault::PeerDied);
+        rig.await_quiet(receiver, Some(target.key));
+        let engine = rig.engine(receiver.node);
+        engine.deregister(receiver.conn, target.key).unwrap();
+        // The world panics if the write lands now.
+        rig.world.cut_rail(host, 0, Cut::None);
+        (0..100).for_each(|_| _ = rig.engine(receiver.node).poll());
+    }
 }
 
 #[test]
