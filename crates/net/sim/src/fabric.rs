@@ -76,6 +76,7 @@ impl SimFabric {
             bytes,
             source,
             stage: Stage::Posted,
+            delays: 0,
             owed: Some(owed),
         };
         self.world.state().flights.push(flight);

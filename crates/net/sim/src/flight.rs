@@ -10,6 +10,9 @@ use crate::world::{Endpoint, HostId, State, passes};
 pub(crate) const SCRATCH_KEY: u64 = u64::MAX;
 
 const REPEAT_ONE_IN: u8 = 8;
+/// Chance alone delays nothing for longer, or a sound rail would now and then outlast a timeout. A
+/// cut rail delays for as long as a test likes.
+const MAX_DELAYS: u8 = 100;
 
 pub(crate) enum Payload {
     Message,
@@ -42,6 +45,8 @@ pub(crate) struct Flight {
     /// The application's memory that `bytes` come from.
     pub(crate) source: Option<Buffer>,
     pub(crate) stage: Stage,
+    /// How many polls have passed it by.
+    pub(crate) delays: u8,
     /// What its completion gives back, until it has had one.
     pub(crate) owed: Option<(Token, Option<Packet>)>,
 }
@@ -57,7 +62,11 @@ impl State {
     pub(crate) fn advance(&mut self, host: HostId) {
         let mut flights = std::mem::take(&mut self.flights);
         self.rng.shuffle(&mut flights);
-        flights.retain_mut(|flight| self.rng.f32() >= self.move_chance || self.step(flight, host));
+        flights.retain_mut(|flight| {
+            let is_late = self.rng.f32() >= self.move_chance && flight.delays < MAX_DELAYS;
+            flight.delays += u8::from(is_late);
+            is_late || self.step(flight, host)
+        });
         self.flights = flights;
     }
 
