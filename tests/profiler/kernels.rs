@@ -113,6 +113,27 @@ fn a_kernel_that_reports_no_channels_has_run_once_a_later_one_has() {
     });
 }
 
+/// From v7 on another thread reports them, which a short kernel's proxy can outrun.
+#[test]
+fn a_first_channel_may_come_after_the_data_has_moved_or_never() {
+    let scenario = |host: &Host| {
+        for comes in [true, false] {
+            let comm = host.comm_on(COMM, 1);
+            let op = comm.coll(all_reduce(0));
+            host.stop(comm.proxy_op(op, SEND));
+            for channel in (0..2).filter(|_| comes) {
+                comm.end_kernel(comm.kernel(op, channel, GPU_EPOCH), GPU_EPOCH + 1);
+            }
+            host.wait_for_end(op);
+            comm.finalize();
+        }
+    };
+    replay(&[&[BARE, KERNELS]], scenario, |log| {
+        let children = if log.version >= 7 { 3 } else { 1 };
+        assert_eq!(outcomes(log), [(Outcome::Ok, children), (Outcome::Ok, 1)]);
+    });
+}
+
 #[test]
 fn channels_that_a_send_to_self_has_skewed_are_left_out_before_v7() {
     let scenario = |host: &Host| {

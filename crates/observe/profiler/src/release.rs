@@ -18,6 +18,11 @@ impl Release {
         self.0 >= 23100
     }
 
+    /// Whether a thread of its own reports kernel channels, perhaps after their data has moved.
+    pub(crate) fn reports_channels_late(self) -> bool {
+        self.0 >= 23100
+    }
+
     /// How many of the first channels a send to self on `channels` channels may skew.
     pub(crate) fn skewed_by_send_to_self(self, channels: u8) -> u8 {
         match self.0 {

@@ -46,6 +46,8 @@ pub(crate) struct Operations {
     networked: u32,
     /// A kernel channel has been reported.
     has_channels: bool,
+    /// For how many more ticks the first may yet come, once data has moved without it.
+    channel_grace: u8,
     /// An operation was seen to have no child.
     childless: bool,
     /// The channels that a send to self has skewed, for the operations that follow it.
@@ -71,6 +73,7 @@ impl Operations {
             proxy_end_ns: 0,
             networked: 0,
             has_channels: false,
+            channel_grace: PATIENCE * u8::from(comm.nccl.reports_channels_late()),
             childless: false,
             skewed: Channels::default(),
             caught: Channels::default(),
@@ -262,6 +265,7 @@ impl Operations {
 
     /// Completes the operations that only doubt has kept open for long enough.
     pub(crate) fn tick(&mut self, out: &mut Emitter) {
+        self.spend_channel_grace(out, 1);
         for serial in self.in_doubt() {
             let (networked, ran_launch) = (self.networked, self.ran_launch);
             let Some(op) = self.open.get_mut(serial) else {
@@ -284,6 +288,7 @@ impl Operations {
 
     /// Completes the operations that only doubt has kept open, since no child can come any more.
     pub(crate) fn settle(&mut self, out: &mut Emitter) {
+        self.spend_channel_grace(out, u8::MAX);
         for serial in self.in_doubt() {
             self.finish(out, serial);
         }
@@ -334,9 +339,23 @@ impl Operations {
     /// reported, none is coming.
     fn give_up_on_channels(&mut self, id: Id) {
         if !self.has_channels
+            && self.channel_grace == 0
             && let Some(op) = self.get(id)
         {
             op.kernels_due = 0;
+        }
+    }
+
+    fn spend_channel_grace(&mut self, out: &mut Emitter, ticks: u8) {
+        if self.has_channels || self.channel_grace == 0 || self.proxy_end_ns == 0 {
+            return;
+        }
+        self.channel_grace = self.channel_grace.saturating_sub(ticks);
+        let has_moved = |op: &Operation| op.proxy_ops.started > 0 && op.proxy_ops.open == 0;
+        let moved = self.open.entries().filter(|(_, op)| has_moved(op));
+        for id in Vec::from_iter(moved.map(|(serial, _)| self.home.with(Tag::Op, serial))) {
+            self.give_up_on_channels(id);
+            self.finish_if_over(out, id);
         }
     }
 
