@@ -6,6 +6,7 @@ The cases run side by side, two ranks each, and all but one have every sink on. 
 itself for a host of its own, so every byte crosses the network, on loopback.
 """
 
+import ctypes
 import datetime
 import faulthandler
 import os
@@ -67,6 +68,23 @@ class Rank:
         return f"{took:.2f} s"
 
 
+def passes_errors_on():
+    """NCCL 2.27 drops a transport's error, and leaves the operation hanging."""
+    release = ctypes.c_int()
+    assert ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(release)) == 0
+    return release.value >= 22800
+
+
+def killed_in_silence(rank):
+    rank.dist.all_reduce(rank.torch.ones(1 << 20, device=rank.gpu), async_op=True)
+    while "the peer's process has ended" not in Path("0.log").read_text():
+        time.sleep(0.01)
+    died, pid = Path("death").read_text().split()
+    took = time.time() - float(died)
+    assert took < PROMPT_S and f"pid {pid}" in Path("0.log").read_text(), took
+    return f"warned {took:.2f} s after the kill, and an abort took {rank.abort()}"
+
+
 def killed(rank):
     rank.join()
     rank.meet("joined")
@@ -74,6 +92,8 @@ def killed(rank):
         time.sleep(0.5)
         Path("death").write_text(f"{time.time()} {os.getpid()}")
         os.kill(os.getpid(), signal.SIGKILL)
+    if not passes_errors_on():
+        return killed_in_silence(rank)
     try:
         rank.check_sum(1 << 20)
     except rank.dist.DistBackendError as error:
@@ -142,7 +162,8 @@ def unobserved(rank):
 # Each case's own variables, and the exit codes of its ranks.
 CASES = {
     killed: ({"TORCH_NCCL_BLOCKING_WAIT": "1"}, [0, -signal.SIGKILL]),
-    aborted: ({}, [0, 0]),
+    # If PyTorch's watchdog sees the peer's abort first, ours waits four times this long for it.
+    aborted: ({"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}, [0, 0]),
     recreated: ({}, [0, 0]),
     forked: ({}, [0, 0]),
     unobserved: ({"FABTRACE_SINKS": "none"}, [0, 0]),
