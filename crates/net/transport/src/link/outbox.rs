@@ -205,7 +205,8 @@ impl Links {
         // The first rail comes last. With progress threads it alone copies its data in this call,
         // and the others would wait for that.
         for rail in (0..self.links[key].rail_count()).rev() {
-            if !(self.post_pieces(key, rail, events) & self.post_errands(key, rail)) {
+            // Errands come first. Behind a stream of writes, they would pass for a dead NIC.
+            if !(self.post_errands(key, rail) & self.post_pieces(key, rail, events)) {
                 self.list(key);
             }
         }

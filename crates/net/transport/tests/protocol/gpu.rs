@@ -1,10 +1,12 @@
 //! Flushes and optional completion. `traffic` moves data in and out of GPU memory.
 
+use fabtrace_sim::Profile;
+use fabtrace_sink::Event;
 use std::time::Duration;
 
 use fabtrace_fabric::Location;
 
-use crate::rig::{EAGER, each_world};
+use crate::rig::{EAGER, Rig, each_world};
 
 #[test]
 fn a_flush_reads_on_every_rail_and_is_never_refused() {
@@ -61,5 +63,23 @@ fn optional_completion_is_taken_only_where_the_data_lands_unaided() {
             }
             rig.finish();
         });
+    }
+}
+
+#[test]
+fn a_flush_does_not_wait_behind_the_links_own_writes_for_a_full_queue() {
+    for seed in 0..10 {
+        let rig = &mut Rig::new(Profile::EFA_DIRECT_RX_CQ_DATA, seed);
+        let (sender, receiver) = rig.pair(1);
+        let (_, back) = rig.connect(receiver.node, sender.node);
+        let _receives = Vec::from_iter((0..30).map(|_| rig.recv(receiver, 5000)));
+        rig.idle(Duration::from_secs(1));
+        let _sends = Vec::from_iter((0..30).map(|_| rig.send(sender, 5000)));
+        let memory = rig.lend(back, 8, Location::Cuda);
+        let flush = rig.engine(back.node).flush(back.conn, &[memory.post(8, 0)]);
+        rig.wait((back.node, flush.unwrap().unwrap())).unwrap();
+        let is_write = |event: &&Event| matches!(event, Event::WriteSegmentComplete(_));
+        let before = rig.events(sender.node).iter().filter(is_write).count();
+        assert!(before < 20, "{before} writes came first");
     }
 }
