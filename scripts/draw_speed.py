@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
-COLOURS = {"fabtrace": "#0072b2", "Socket": "#d55e00", "The floor": "#777777"}
+COLOURS = {"fabtrace": "#0072b2", "Socket": "#d55e00"}
 PANELS = {"yes": "With extra threads", "no": "With no extra threads"}
 
 
@@ -35,14 +35,14 @@ def main() -> None:
         for place, (name, colour) in enumerate(COLOURS.items()):
             pairs = zip(times[name, threads], times["Socket", threads], strict=True)
             heights = [time / socket for time, socket in pairs]
-            places = [index + (place - 1) * 0.27 for index in range(len(sizes))]
-            panel.bar(places, heights, 0.27, color=colour, label=name)
+            places = [index + (place - 0.5) * 0.4 for index in range(len(sizes))]
+            panel.bar(places, heights, 0.4, color=colour, label=name)
         panel.set_xticks(range(len(sizes)), sizes)
         panel.set_title(title)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Time, where Socket's is 1")
     figure.suptitle("One all-reduce over tcp on loopback: shorter is faster")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(DOCS / "img/speed.svg", metadata={"Date": None})
 
 
