@@ -179,8 +179,9 @@ impl Links {
     #[inline]
     pub(crate) fn post_listed(&mut self, events: &mut Emitter) {
         let count = self.listed.len();
+        let mut starved = count;
         for index in 0..count {
-            let key = self.listed[index];
+            let (key, ops) = (self.listed[index], self.ops.len());
             if let Some(link) = self.links.get_mut(key) {
                 link.listed = false;
                 if link.queued > 0 {
@@ -189,13 +190,17 @@ impl Links {
                 self.post_packets(key);
                 events.advance();
             }
+            // A link that got no place in a shared queue goes before those that did, or it could
+            // seem to be stuck.
+            if self.ops.len() == ops && self.listed[starved..].last() == Some(&key) {
+                self.listed[starved..].rotate_right(1);
+                starved += 1;
+            }
         }
         if self.listed.len() == count {
             self.listed.clear();
         } else {
             self.listed.drain(..count);
-            // Links that share a full queue take turns to be first, or one would seem to be stuck.
-            self.listed.rotate_left(1);
         }
     }
 

@@ -372,3 +372,26 @@ fn a_full_receive_queue_refuses_the_next_peer_and_says_why() {
     };
     assert!(error.contains("takes no more peers"), "{error}");
 }
+
+#[test]
+fn links_take_turns_at_a_queue_that_they_have_filled() {
+    for seed in 0..40 {
+        let rig = &mut Rig::new(Profile::EFA_DIRECT_RX_CQ_DATA, seed);
+        let [hub, first, second] = [(); 3].map(|()| rig.node(1, None));
+        let ways = [first, second].map(|peer| rig.connect(hub, peer));
+        let _receives = ways.map(|way| Vec::from_iter((0..30).map(|_| rig.recv(way.1, 5000))));
+        rig.idle(Duration::from_secs(1));
+        let _sends = ways.map(|way| Vec::from_iter((0..30).map(|_| rig.send(way.0, 5000))));
+        let conn = |event: &Event| match event {
+            Event::WriteSegmentComplete(end) => Some(end.conn),
+            _ => None,
+        };
+        while rig.events(hub).iter().filter_map(conn).count() < 40 {
+            rig.pass(Duration::from_millis(1));
+        }
+        let ended = Vec::from_iter(rig.events(hub).iter().filter_map(conn));
+        // The simulator also refuses up to half of the posts by chance.
+        let share = ended[..40].iter().filter(|&&it| it == ended[0]).count();
+        assert!((13..=27).contains(&share), "seed {seed}: {share} of 40");
+    }
+}
