@@ -8,7 +8,7 @@ use soft_efa::{Cut, Model, TIMEOUT};
 use support::{Efa, Libfabric, Program, Usage, done, irecv, isend, limit};
 
 use crate::common::{LARGE, promptly};
-use crate::failover::{await_both, longest_round};
+use crate::failover::{await_both, publish_longest_round};
 
 const MODELS: [Model; 3] = [Efa::P5, Efa::P5_SOLICITED, Efa::P4D];
 
@@ -25,10 +25,7 @@ fn a_killed_peer_is_an_error_on_every_card() {
 /// The pauses are printed and not bounded, because the cards' own speed and timeout set them.
 #[test]
 fn a_job_outlives_the_loss_of_each_card_and_takes_it_back() {
-    let program = Program::new(|rank| {
-        let longest = format!("{:.1?}", longest_round(rank));
-        rank.put(&format!("{}.longest", rank.index()), longest);
-    });
+    let program = Program::new(publish_longest_round);
     let second = MODELS.map(|model| (model, Libfabric::Second));
     let system = [Efa::P5, Efa::P4D].map(|model| (model, Libfabric::System));
     for cases in [&second[..], &system] {

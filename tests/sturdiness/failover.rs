@@ -48,9 +48,15 @@ fn exchange(rank: &Rank) {
     assert!(longest < promptly(), "a round took {longest:?}");
 }
 
+/// Exchanges messages with no bound on a round, and publishes the longest as `INDEX.longest`.
+pub(crate) fn publish_longest_round(rank: &Rank) {
+    let longest = format!("{:.1?}", longest_round(rank));
+    rank.put(&format!("{}.longest", rank.index()), longest);
+}
+
 /// Both ranks send and check messages until the test says `enough`. Each publishes what it has
 /// logged of each rail.
-pub(crate) fn longest_round(rank: &Rank) -> Duration {
+fn longest_round(rank: &Rank) -> Duration {
     let net = rank.net();
     let (mut sender, mut receiver) = rank.ring(&net);
     let room = SIZES.into_iter().max().unwrap();

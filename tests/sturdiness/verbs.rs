@@ -4,7 +4,7 @@ use std::process::Command;
 
 use support::{Child, Program};
 
-use crate::failover::{await_both, longest_round};
+use crate::failover::{await_both, publish_longest_round};
 
 fn run(script: &str) {
     Child::run(Command::new("sh").args(["-ec", script])).success();
@@ -14,10 +14,7 @@ fn run(script: &str) {
 #[test]
 #[ignore = "needs the Soft-RoCE devices of `make test-verbs`"]
 fn a_job_outlives_the_loss_of_either_device() {
-    let program = Program::new(|rank| {
-        let longest = format!("{:.1?}", longest_round(rank));
-        rank.put(&format!("{}.longest", rank.index()), longest);
-    });
+    let program = Program::new(publish_longest_round);
     let nics = std::env::var("TEST_ROCE_NICS").expect("scripts/verbs/devices names them");
     for (rail, nic) in nics.split(',').enumerate() {
         let job = program.job(2).env("FABTRACE_FORCE_NUM_RAILS", "2");
