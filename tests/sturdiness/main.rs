@@ -27,10 +27,10 @@ mod verbs;
 
 #[test]
 fn real_nccl_outlives_kills_aborts_new_communicators_and_forks() {
-    support::run_on_gpu("tests/sturdiness/real_nccl.py");
+    support::run_on_gpu("tests/nccl/faults.py");
 }
 
 #[test]
 fn training_under_real_nccl_is_exact_while_rails_are_cut_and_restored() {
-    support::run_on_gpu("tests/sturdiness/real_nccl_rails.py");
+    support::run_on_gpu("tests/nccl/rails.py");
 }

@@ -1,6 +1,6 @@
 """Checks that training under real NCCL stays exact while rails are cut and restored, on one GPU.
 
-    python3 tests/sturdiness/real_nccl_rails.py target/dist/lib/libnccl-net-fabtrace.so
+    python3 tests/nccl/rails.py target/dist/lib/libnccl-net-fabtrace.so
 
 Each rank is in a network namespace of its own, with two rails and a third NIC for NCCL's bootstrap.
 One job has progress threads, and one beside it has none.
@@ -17,6 +17,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+
+from common import variables
 
 RANKS = 2
 NICS = ("net0", "net1", "boot")
@@ -107,17 +109,10 @@ class Job:
 
     def start(self, library, threads):
         for rank in range(RANKS):
-            variables = {
-                **os.environ,
-                # NCCL 2.27 takes a plugin's name, and not its path.
-                **dict.fromkeys(("NCCL_NET_PLUGIN", "NCCL_PROFILER_PLUGIN"), library.name),
-                "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}",
+            settings = {
+                **variables(library, rank),
                 **dict.fromkeys(("FI_TCP_IFACE", "FI_NET_IFACE"), "net0,net1"),
                 "NCCL_SOCKET_IFNAME": "boot",
-                "NCCL_NET": "fabtrace",
-                "NCCL_DEBUG": "WARN",
-                "NCCL_HOSTID": f"host{rank}",
-                "RANK": str(rank),
                 "FABTRACE_FORCE_NUM_RAILS": "2",
                 "FABTRACE_PROGRESS_THREADS": threads,
                 "FABTRACE_DIR": "out",
@@ -125,7 +120,7 @@ class Job:
             }
             command = [*self.entering(rank), sys.executable, Path(__file__).resolve(), "--train"]
             with (self.folder / f"{rank}.log").open("w") as log:
-                options = {"cwd": self.folder, "env": variables, "stdout": log, "stderr": log}
+                options = {"cwd": self.folder, "env": settings, "stdout": log, "stderr": log}
                 self.ranks.append(self.spawn(command, **options))
 
     def logs(self):

@@ -1,6 +1,6 @@
 """Checks the profiler under real NCCL, with four ranks on one GPU.
 
-    python3 tests/profiler/real_nccl.py target/dist/lib/libnccl-net-fabtrace.so
+    python3 tests/nccl/collectives.py target/dist/lib/libnccl-net-fabtrace.so
 
 Each rank takes itself for a host of its own, so every byte crosses the network, on loopback.
 """
@@ -16,6 +16,8 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
+
+from common import loaded_release, variables
 
 RANKS = 4
 REPLAYS = 3
@@ -59,12 +61,6 @@ class Release:
         return self.number >= 23100
 
 
-def loaded_release():
-    number = ctypes.c_int()
-    assert ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(number)) == 0
-    return number.value
-
-
 def pass_on(dist, rank, output, input_):
     transfers = [
         dist.P2POp(dist.isend, input_, (rank + 1) % RANKS),
@@ -99,7 +95,7 @@ def gather_and_scatter(torch, rank, parts, whole):
     assert bool((parts[1] == 10 + rank).all())
 
 
-def work(store, before_leaving=lambda: None):
+def work(store):
     import torch
     import torch.distributed as dist
 
@@ -143,30 +139,20 @@ def work(store, before_leaving=lambda: None):
     dist.broadcast(out.fill_(rank), src=2)
     assert bool((out == 2).all())
     Path(store).with_name(f"release.{rank}").write_text(str(loaded_release()))
-    before_leaving()
     dist.destroy_process_group()
 
 
-def start(library, folder, settings, program=(__file__, "--store")):
+def start(library, folder, settings):
     shared = {
-        **os.environ,
-        # NCCL 2.27 takes a plugin's name, and not its path.
-        **dict.fromkeys(("NCCL_NET_PLUGIN", "NCCL_PROFILER_PLUGIN"), library.name),
-        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}",
-        "NCCL_NET": "fabtrace",
         "FABTRACE_SINKS": "log",
         "FABTRACE_LOG_FORMAT": "json",
         "FABTRACE_LOG_FILTER": "trace",
         "FABTRACE_DIR": str(folder),
-        **dict.fromkeys(("NCCL_SOCKET_IFNAME", "FI_TCP_IFACE", "FI_NET_IFACE"), "lo"),
         **settings,
     }
     folder.mkdir(parents=True)
-    command = [sys.executable, *program, folder / "store"]
-    return [
-        subprocess.Popen(command, env={**shared, "RANK": str(n), "NCCL_HOSTID": f"host{n}"})
-        for n in range(RANKS)
-    ]
+    command = [sys.executable, __file__, "--store", folder / "store"]
+    return [subprocess.Popen(command, env=variables(library, n) | shared) for n in range(RANKS)]
 
 
 def read(folder):

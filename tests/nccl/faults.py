@@ -1,12 +1,11 @@
 """Checks under real NCCL that a job survives faults and its own habits, on one GPU.
 
-    python3 tests/sturdiness/real_nccl.py target/dist/lib/libnccl-net-fabtrace.so
+    python3 tests/nccl/faults.py target/dist/lib/libnccl-net-fabtrace.so
 
 The cases run side by side, two ranks each, and all but one have every sink on. Each rank takes
 itself for a host of its own, so every byte crosses the network, on loopback.
 """
 
-import ctypes
 import datetime
 import faulthandler
 import os
@@ -16,6 +15,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from common import loaded_release, variables
 
 RANKS = 2
 TIMEOUT_S = 50
@@ -68,21 +69,19 @@ class Rank:
         return f"{took:.2f} s"
 
 
-def passes_errors_on():
-    """NCCL 2.27 drops a transport's error, and leaves the operation hanging."""
-    release = ctypes.c_int()
-    assert ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(release)) == 0
-    return release.value >= 22800
+def since_death():
+    """Checks that the log names the process that died, and did so promptly."""
+    died, pid = Path("death").read_text().split()
+    took = time.time() - float(died)
+    assert took < PROMPT_S and f"pid {pid}" in Path("0.log").read_text(), took
+    return f"{took:.2f} s after the kill"
 
 
 def killed_in_silence(rank):
     rank.dist.all_reduce(rank.torch.ones(1 << 20, device=rank.gpu), async_op=True)
     while "the peer's process has ended" not in Path("0.log").read_text():
         time.sleep(0.01)
-    died, pid = Path("death").read_text().split()
-    took = time.time() - float(died)
-    assert took < PROMPT_S and f"pid {pid}" in Path("0.log").read_text(), took
-    return f"warned {took:.2f} s after the kill, and an abort took {rank.abort()}"
+    return f"warned {since_death()}, and an abort took {rank.abort()}"
 
 
 def killed(rank):
@@ -92,16 +91,14 @@ def killed(rank):
         time.sleep(0.5)
         Path("death").write_text(f"{time.time()} {os.getpid()}")
         os.kill(os.getpid(), signal.SIGKILL)
-    if not passes_errors_on():
+    # NCCL 2.27 drops a transport's error, and leaves the operation hanging.
+    if loaded_release() < 22800:
         return killed_in_silence(rank)
     try:
         rank.check_sum(1 << 20)
     except rank.dist.DistBackendError as error:
-        died, pid = Path("death").read_text().split()
-        took = time.time() - float(died)
-        assert "ncclRemoteError" in str(error) and took < PROMPT_S, (error, took)
-        assert f"pid {pid}" in Path("0.log").read_text()
-        return f"raised ncclRemoteError {took:.2f} s after the kill"
+        assert "ncclRemoteError" in str(error), error
+        return f"raised ncclRemoteError {since_death()}"
     raise AssertionError("an all-reduce finished without its peer")
 
 
@@ -171,16 +168,8 @@ CASES = {
 
 
 def start(library, folder, case, rank):
-    variables = {
-        **os.environ,
-        # NCCL 2.27 takes a plugin's name, and not its path.
-        **dict.fromkeys(("NCCL_NET_PLUGIN", "NCCL_PROFILER_PLUGIN"), library.name),
-        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}",
-        **dict.fromkeys(("NCCL_SOCKET_IFNAME", "FI_TCP_IFACE", "FI_NET_IFACE"), "lo"),
-        "NCCL_NET": "fabtrace",
-        "NCCL_DEBUG": "WARN",
-        "NCCL_HOSTID": f"host{rank}",
-        "RANK": str(rank),
+    settings = {
+        **variables(library, rank),
         # Otherwise PyTorch's watchdog ends the process at the first error.
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
         "FABTRACE_SINKS": "recorder,nvtx,lttng,perfetto,prometheus,log",
@@ -192,7 +181,7 @@ def start(library, folder, case, rank):
     folder.mkdir(exist_ok=True)
     command = [sys.executable, "-u", Path(__file__).resolve(), "--case", case.__name__]
     with (folder / f"{rank}.log").open("w") as log:
-        return subprocess.Popen(command, cwd=folder, env=variables, stdout=log, stderr=log)
+        return subprocess.Popen(command, cwd=folder, env=settings, stdout=log, stderr=log)
 
 
 def run(library, root):
