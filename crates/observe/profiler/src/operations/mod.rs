@@ -346,11 +346,15 @@ impl Operations {
         }
     }
 
+    /// Counts down the wait for a first kernel channel, and at its end lets operations go without.
     fn spend_channel_grace(&mut self, out: &mut Emitter, ticks: u8) {
         if self.has_channels || self.channel_grace == 0 || self.proxy_end_ns == 0 {
             return;
         }
         self.channel_grace = self.channel_grace.saturating_sub(ticks);
+        if self.channel_grace > 0 {
+            return;
+        }
         let has_moved = |op: &Operation| op.proxy_ops.started > 0 && op.proxy_ops.open == 0;
         let moved = self.open.entries().filter(|(_, op)| has_moved(op));
         for id in Vec::from_iter(moved.map(|(serial, _)| self.home.with(Tag::Op, serial))) {
