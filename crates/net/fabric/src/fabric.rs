@@ -83,6 +83,8 @@ pub struct Caps {
     pub port_per_peer: bool,
     /// Whether writes land, exactly once, while the target does not poll.
     pub passive_target: bool,
+    /// Whether a write may go on landing after its sender's process has ended, as from a socket.
+    pub writes_outlive_sender: bool,
     /// Whether a packet takes the CPU microseconds at each end, so that it pays to send fewer.
     pub costly_packets: bool,
     /// Whether writes had better avoid the first rail: they would hold up the caller there, and

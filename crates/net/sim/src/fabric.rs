@@ -109,6 +109,7 @@ impl Fabric for SimFabric {
             immediate: profile.immediate,
             port_per_peer: profile.port_per_peer,
             passive_target: profile.passive_target,
+            writes_outlive_sender: profile.completes_early,
             costly_packets: profile.costly_packets,
             spare_first_rail: profile.spare_first_rail,
             renews_endpoints: true,

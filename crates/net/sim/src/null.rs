@@ -81,6 +81,7 @@ impl Fabric for NullFabric {
             immediate: true,
             port_per_peer: false,
             passive_target: false,
+            writes_outlive_sender: false,
             costly_packets: false,
             spare_first_rail: false,
             renews_endpoints: false,

@@ -105,7 +105,7 @@ impl World {
             profile,
             refusal_chance: [0.0, 0.1, 0.5][rng.usize(..3)],
             move_chance: [0.15, 0.5, 0.95][rng.usize(..3)],
-            cards_write: !profile.port_per_peer && rng.bool(),
+            cards_write: !profile.completes_early && rng.bool(),
             rng,
             hosts: Vec::new(),
             ports: Vec::new(),

@@ -97,6 +97,7 @@ impl OfiFabric {
             immediate: profile.immediate,
             port_per_peer: profile.quirks.medium == Medium::Tcp,
             passive_target: profile.passive_target(),
+            writes_outlive_sender: profile.quirks.is_tcp(),
             costly_packets: profile.quirks.is_tcp(),
             spare_first_rail: false,
             renews_endpoints: infos.iter().all(Info::keys_outlive_endpoints),

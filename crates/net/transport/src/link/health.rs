@@ -59,10 +59,9 @@ impl Links {
                     return;
                 }
                 let cause = cause.clone();
-                // A process that has ended starts no more writes, and its last ones have drained.
-                // But a kernel goes on sending what a socket held, until our port is closed.
+                // A process that has ended starts no more writes, and a card's last ones have drained.
                 self.links[key].peer_cannot_write |=
-                    cause.fault == Fault::PeerDied && !self.caps.port_per_peer;
+                    cause.fault == Fault::PeerDied && !self.caps.writes_outlive_sender;
                 self.kill_link(key, cause);
             }
             // A tick after its death, so that its errors could still name its addresses.

@@ -36,8 +36,12 @@ fn run(rig: &mut Rig, stream: &mut Stream) -> Result<(), Error> {
 
 #[test]
 fn what_a_dead_peers_socket_still_holds_lands_in_no_buffer_that_was_taken_back() {
-    for seed in 0..20 {
-        let rig = &mut Rig::new(Profile::TCP, seed);
+    let under_rxm = Profile {
+        port_per_peer: false,
+        ..Profile::TCP
+    };
+    for (seed, profile) in (0..40).zip([Profile::TCP, under_rxm].into_iter().cycle()) {
+        let rig = &mut Rig::new(profile, seed);
         let (sender, receiver) = rig.pair(1);
         let (recv, target) = rig.recv(receiver, 5000);
         rig.idle(Duration::from_millis(100));
