@@ -177,7 +177,8 @@ fn misbehave(rig: &mut Rig, is_harsh: bool, dead: &mut Option<usize>) {
         1 => rig.world.fail_next(host),
         2 => rig.world.cut_rail(host, rig.rng.u8(..RAILS), Cut::Both),
         8 if rig.failover => rig.world.reset_rail(host, rig.rng.u8(..RAILS)),
-        3 => rig.idle(2 * TIMEOUT),
+        // In one spell, polls would be so far apart that a delay by chance could last a timeout.
+        3 => (0..2).for_each(|_| rig.idle(TIMEOUT)),
         4 => rig.nodes[node].running = false,
         _ => mend(rig, node),
     }
