@@ -77,7 +77,9 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
         let mut buffer = receiver.buffer(WRITTEN).unwrap();
         let mut written = irecv(&mut receiver, &[buffer.all()]);
         assert!(!written.test().unwrap());
-        send_filled(&mut rank.connect(&net, "back"), SMALL, 0);
+        // It stays open. A close that was sent too late would reset the socket, with all it holds.
+        let mut back = rank.connect(&net, "back");
+        send_filled(&mut back, SMALL, 0);
         rank.get("gone");
         // By now the plugin knows that its peer has ended.
         thread::sleep(Duration::from_millis(500));
