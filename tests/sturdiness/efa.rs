@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use soft_efa::{Cut, Model, TIMEOUT};
 use support::{Efa, Libfabric, Program, Usage, done, irecv, isend, limit};
 
-use crate::common::{LARGE, promptly};
+use crate::common::{HUGE, LARGE, assert_remote, promptly, survives};
 use crate::failover::{await_both, publish_longest_round};
 
 const MODELS: [Model; 3] = [Efa::P5, Efa::P5_SOLICITED, Efa::P4D];
@@ -18,6 +18,37 @@ fn a_killed_peer_is_an_error_on_every_card() {
     for model in MODELS {
         if let Some(efa) = Efa::start(model, Libfabric::System) {
             efa.rerun(&["killed::"], &[]);
+        }
+    }
+}
+
+/// The sender's packets then fail while others of the same write wait to be sent again.
+#[test]
+fn an_endpoint_that_closes_while_it_is_out_of_receives_is_only_an_error() {
+    let program = Program::new(|rank| {
+        let net = rank.net();
+        if rank.index() == 1 {
+            let mut receiver = rank.accept(&net, "stream");
+            let buffers = [(); 8].map(|()| receiver.buffer(HUGE).unwrap());
+            let _open = (buffers.each_ref()).map(|it| irecv(&mut receiver, &[it.all()]));
+            // Only housekeeping takes what arrives.
+            return drop(rank.get("the end, which never comes"));
+        }
+        let mut sender = rank.connect(&net, "stream");
+        let buffer = sender.buffer(HUGE).unwrap();
+        let open = [(); 8].map(|()| isend(&mut sender, buffer.all()));
+        assert_remote(open.into_iter().try_for_each(|mut it| it.wait(limit())));
+        drop(buffer);
+        sender.close().unwrap();
+    });
+    for libfabric in [Libfabric::System, Libfabric::Second] {
+        for nth in [24, 40, 56] {
+            if let Some(efa) = Efa::start(Efa::P4D, libfabric) {
+                efa.close_at_missing_receive(nth);
+                // Otherwise the receiver would read the bytes, and need few receives.
+                let job = program.job(2).env("FI_EFA_USE_DEVICE_RDMA", "0");
+                survives(&mut efa.place(job).start());
+            }
         }
     }
 }

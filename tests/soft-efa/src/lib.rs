@@ -171,6 +171,12 @@ impl Network {
         lock(&self.wire).cuts.remove(&(pid, card));
     }
 
+    /// Takes away the queue pair at which work finds no receive for the `nth` time, as if its
+    /// process closed it just then.
+    pub fn close_at_missing_receive(&self, nth: u64) {
+        lock(&self.wire).fatal_miss = Some(nth);
+    }
+
     /// What has happened so far.
     pub fn seen(&self) -> Seen {
         lock(&self.wire).cards.seen

@@ -48,6 +48,8 @@ pub(crate) struct Wire {
     pub(crate) cards: Cards,
     /// By pid and the index of the card.
     pub(crate) cuts: HashMap<(u32, usize), Cut>,
+    /// The count of missing receives at which the queue pair that lacks one goes.
+    pub(crate) fatal_miss: Option<u64>,
     flights: HashMap<u64, Flight>,
     /// By when they arrive, and a serial number.
     pieces: BTreeMap<(Instant, u64), Piece>,
@@ -62,6 +64,7 @@ impl Wire {
         Self {
             cards,
             cuts: HashMap::new(),
+            fatal_miss: None,
             flights: HashMap::new(),
             pieces: BTreeMap::new(),
             newest: HashMap::new(),
@@ -157,6 +160,10 @@ impl Wire {
         if !piece.has_landed && self.carries(from.0, to.0) {
             result = self.land(&piece);
             piece.has_landed = result.is_ok();
+        }
+        let misses = self.cards.seen.missing_receives;
+        if self.fatal_miss.take_if(|nth| *nth <= misses).is_some() {
+            self.destroy_queue(to);
         }
         let is_unanswered = !self.carries(from.0, to.0) || !self.carries(to.0, from.0);
         let waits = result == Err(Status::NoReceive) && self.cards.waits_for_receives(from);

@@ -65,6 +65,7 @@ consts! {
     FI_OPT_CUDA_API_PERMITTED: c_int = 10;
     FI_OPT_SHARED_MEMORY_PERMITTED: c_int = 11;
     FI_OPT_MAX_MSG_SIZE: c_int = 12;
+    FI_OPT_EFA_RNR_RETRY: c_int = -(0xefa << 16);
     FI_OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
     FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES: c_int = -(0xefa << 16) + 6;
 

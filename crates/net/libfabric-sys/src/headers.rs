@@ -21,7 +21,8 @@ const NEWER: &[&str] = &[
     "fi_mr_dmabuf.",
     "FI_MR_DMABUF",
     "FI_OPT_CUDA_API_PERMITTED",
-    "FI_OPT_EFA_",
+    "FI_OPT_EFA_EMULATED_WRITE",
+    "FI_OPT_EFA_WRITE_IN_ORDER",
     "FI_OPT_MAX_MSG_SIZE",
     "FI_OPT_SHARED_MEMORY_PERMITTED",
 ];

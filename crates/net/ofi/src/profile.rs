@@ -19,6 +19,8 @@ pub(crate) struct Profile {
     pub(crate) write_completion: u64,
     /// Whether a rail's endpoints can share one address vector.
     pub(crate) shares_vectors: bool,
+    /// Whether the card must try a packet until the peer has a receive, and never give it back.
+    card_retries: bool,
     pub(crate) max_packet: usize,
     /// Whether each aligned 128 bytes of a write land in order, and once.
     pub(crate) ordered: bool,
@@ -45,6 +47,7 @@ impl Profile {
                 false => quirks.completion(),
             },
             shares_vectors: libfabric >= quirks.shares_vectors_from,
+            card_retries: libfabric < quirks.keeps_refused_from,
             max_packet: quirks.max_packet,
             ordered: false,
             hmem: Err(
@@ -105,6 +108,10 @@ impl Profile {
             // Shared memory would bypass the NIC's promises. Most providers have none to turn off.
             let _ = endpoint.set_flag(sys::FI_OPT_SHARED_MEMORY_PERMITTED, false);
         }
+        if self.card_retries {
+            // A card that refuses this knows no other way.
+            let _ = endpoint.set_count(sys::FI_OPT_EFA_RNR_RETRY, RETRY_FOR_EVER);
+        }
         if self.hmem.is_ok() {
             self.forbid_cuda_calls(&endpoint)
                 .map_err(unlike_the_first)?;
@@ -132,4 +139,6 @@ impl Profile {
     }
 }
 
+/// The count of retries that means no limit.
+const RETRY_FOR_EVER: usize = 7;
 const IN_ORDER: std::ffi::c_int = sys::FI_OPT_EFA_WRITE_IN_ORDER_ALIGNED_128_BYTES;

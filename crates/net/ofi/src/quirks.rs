@@ -112,6 +112,8 @@ pub(crate) struct Quirks {
     pub(crate) shares_vectors_from: Version,
     /// The first release that hears from a peer before it chooses how to emulate a write to it.
     pub(crate) awaits_handshake_from: Version,
+    /// The first release that can be trusted with packets that found no receive at their peer.
+    pub(crate) keeps_refused_from: Version,
     /// The first release that registers a dmabuf correctly.
     pub(crate) dmabuf_from: Version,
     /// Whether NCCL can drive its cards too, so that NCCL's names and variables for cards apply.
@@ -143,6 +145,7 @@ const UNKNOWN: Quirks = Quirks {
     packets_apart: false,
     shares_vectors_from: Version(0, 0),
     awaits_handshake_from: Version(0, 0),
+    keeps_refused_from: Version(0, 0),
     dmabuf_from: Version::DMABUF,
     is_nccls_too: false,
     passive_target: false,
@@ -189,6 +192,9 @@ const EFA: Quirks = Quirks {
     // Until then it may ask a peer that cannot read to read. The peer then frees a buffer twice, and
     // later writes are reported whole though they have holes.
     awaits_handshake_from: Version(1, 19),
+    // Before 2.3.1 it frees them twice if another packet of their transfer fails. But from 2.3.0 a
+    // closing endpoint posts no receives, so two that close together would wait for ever.
+    keeps_refused_from: Version(2, 3),
     // The first write to a peer waits for its handshake.
     passive_target: false,
     may_emulate_writes: true,
@@ -215,6 +221,7 @@ const TABLE: &[Quirks] = &[
         passive_target: true,
         may_emulate_writes: false,
         misnames_failures: false,
+        keeps_refused_from: Version(0, 0),
         ..EFA
     },
     EFA,

@@ -64,10 +64,19 @@ impl Endpoint {
 
     /// Sets an option of type `bool`, or gives the positive error code.
     pub(crate) fn set_flag(&self, option: c_int, value: bool) -> Result<(), c_int> {
+        self.set(option, value)
+    }
+
+    /// The same for an option of type `size_t`.
+    pub(crate) fn set_count(&self, option: c_int, value: usize) -> Result<(), c_int> {
+        self.set(option, value)
+    }
+
+    fn set<T>(&self, option: c_int, value: T) -> Result<(), c_int> {
         let (raw, fid) = (self.object.as_raw(), self.object.fid());
-        let value = ptr::from_ref(&value).cast();
+        let (value, len) = (ptr::from_ref(&value).cast(), size_of::<T>());
         // SAFETY: the endpoint is open, and the length is the value's.
-        match unsafe { ((*(*raw).ops).setopt)(fid, sys::FI_OPT_ENDPOINT, option, value, 1) } {
+        match unsafe { ((*(*raw).ops).setopt)(fid, sys::FI_OPT_ENDPOINT, option, value, len) } {
             0 => Ok(()),
             code => Err(-code),
         }
