@@ -77,9 +77,9 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
         let mut buffer = receiver.buffer(WRITTEN).unwrap();
         let mut written = irecv(&mut receiver, &[buffer.all()]);
         assert!(!written.test().unwrap());
-        // It stays open. A close that was sent too late would reset the socket, with all it holds.
-        let mut back = rank.connect(&net, "back");
-        send_filled(&mut back, SMALL, 0);
+        send_filled(&mut rank.connect(&net, "back"), SMALL, 0);
+        // Its close has left. Sent too late, it would reset the socket with all that it holds.
+        rank.put("quiet", []);
         rank.get("gone");
         // By now the plugin knows that its peer has ended.
         thread::sleep(Duration::from_millis(500));
@@ -93,6 +93,7 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
         on_each_libfabric(&program, 2, |job| {
             let mut job = job.argument(case).start();
             job.get("posted");
+            job.get("quiet");
             if case.contains("stopped") {
                 stop(&mut job, 1);
             }
