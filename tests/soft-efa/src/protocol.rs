@@ -214,7 +214,8 @@ impl Completion<'_> {
         match *self {
             Self::Ended(work, result) => {
                 let status = result.err().map_or(0, |status| status as u64);
-                let (opcode, queue) = (work.verb as u64, work.from.1);
+                // rdma-core reports a read as a send, and libfabric 1.17 knows it as nothing else.
+                let (opcode, queue) = (u64::from(work.verb == Verb::Write), work.from.1);
                 [work.id, opcode, status, work.length(), 0, 0, queue, 0, 0]
             }
             Self::Arrived {

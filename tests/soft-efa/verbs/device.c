@@ -110,6 +110,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
         .vendor_part_id = model.part,
         .phys_port_cnt = 1,
         .max_qp = 256,
+        .max_sge_rd = 1,
         .max_cq = 512,
         .max_cqe = 32768,
         .max_mr = 262144,

@@ -22,6 +22,7 @@ pub enum Libfabric {
 #[derive(Debug)]
 pub struct Efa {
     network: Network,
+    is_p4d: bool,
     /// For `LD_LIBRARY_PATH`.
     library: Option<OsString>,
 }
@@ -50,6 +51,7 @@ impl Efa {
         let network = Network::start(model, &second.with_file_name("include"));
         Some(Self {
             network: network.expect("the cards start"),
+            is_p4d: model.part == Model::P4D.part,
             library: (libfabric == Libfabric::Second).then(|| second.into()),
         })
     }
@@ -61,9 +63,10 @@ impl Efa {
             ("FI_EFA_RX_COPY_UNEXP", "0"),
             ("FI_EFA_FORK_SAFE", "1"),
         ];
+        let reads = self.is_p4d.then_some(("FI_EFA_USE_DEVICE_RDMA", "1"));
         let library = self.library.clone().map(|it| ("LD_LIBRARY_PATH", it));
         (self.network.variables().into_iter())
-            .chain(supplied.map(|(name, value)| (name, value.into())))
+            .chain((supplied.into_iter().chain(reads)).map(|(name, value)| (name, value.into())))
             .chain(library)
     }
 
