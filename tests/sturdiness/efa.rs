@@ -5,9 +5,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use soft_efa::{Cut, Model, TIMEOUT};
-use support::{Efa, Libfabric, Program, Usage, done, irecv, isend, limit};
+use support::{
+    Efa, Libfabric, Program, Signal, Usage, done, irecv, isend, limit, recv_checked, send_filled,
+};
 
-use crate::common::{HUGE, LARGE, assert_remote, promptly, survives};
+use crate::common::{HUGE, LARGE, assert_remote, promptly, stop, survives};
 use crate::failover::{await_both, publish_longest_round};
 
 const MODELS: [Model; 3] = [Efa::P5, Efa::P5_SOLICITED, Efa::P4D];
@@ -46,8 +48,8 @@ fn an_endpoint_that_closes_while_it_is_out_of_receives_is_only_an_error() {
             if let Some(efa) = Efa::start(Efa::P4D, libfabric) {
                 efa.close_at_missing_receive(nth);
                 // Otherwise the receiver would read the bytes, and need few receives.
-                let job = program.job(2).env("FI_EFA_USE_DEVICE_RDMA", "0");
-                survives(&mut efa.place(job).start());
+                let job = efa.place(program.job(2)).env("FI_EFA_USE_DEVICE_RDMA", "0");
+                survives(&mut job.start());
             }
         }
     }
@@ -137,4 +139,47 @@ fn eight_communicators_on_four_rails_take_under_512_mib() {
         println!("{mib} MiB: {model:?}");
         assert!(mib < 512);
     }
+}
+
+/// Where the sender copies, a stopped peer's packets take all the buffers that links share.
+#[test]
+fn a_stopped_peer_fails_no_link_to_another() {
+    const SIZE: usize = 4 << 20;
+    let program = Program::new(|rank| {
+        let (net, names) = (rank.net(), ["a", "b", "c", "d"]);
+        let turns = || (0..32).map(|turn| turn % names.len());
+        if rank.index() == 0 {
+            let mut hogs = names.map(|name| rank.connect(&net, name));
+            let mut other = rank.connect(&net, "other");
+            send_filled(&mut other, LARGE, 0);
+            let buffers = hogs.each_mut().map(|it| it.buffer(SIZE).unwrap());
+            let mut open =
+                Vec::from_iter(turns().map(|at| isend(&mut hogs[at], buffers[at].all())));
+            done(open.remove(0));
+            rank.put("under way", []);
+            rank.get("stopped");
+            send_filled(&mut other, LARGE, 1);
+            open.into_iter().for_each(|it| _ = done(it));
+        } else if rank.index() == 1 {
+            let mut hogs = names.map(|name| rank.accept(&net, name));
+            let buffers = Vec::from_iter(turns().map(|at| hogs[at].buffer(SIZE).unwrap()));
+            let posts = turns().zip(&buffers);
+            let open = Vec::from_iter(posts.map(|(at, it)| irecv(&mut hogs[at], &[it.all()])));
+            open.into_iter().for_each(|it| _ = done(it));
+        } else {
+            let mut other = rank.accept(&net, "other");
+            (0..2).for_each(|seed| recv_checked(&mut other, LARGE, seed));
+        }
+    });
+    let Some(efa) = Efa::start(Model::P4D, Libfabric::Second) else {
+        return;
+    };
+    let job = efa.place(program.job(3)).env("FI_EFA_USE_DEVICE_RDMA", "0");
+    let mut job = job.env("FABTRACE_TIMEOUT", "3s").start();
+    job.get("under way");
+    stop(&mut job, 1);
+    job.put("stopped", []);
+    thread::sleep(Duration::from_secs(8));
+    job.rank(1).signal(Signal::CONT);
+    job.succeed();
 }

@@ -142,7 +142,8 @@ impl Links {
             }
         }
         let times = (self.now, self.config.timeout);
-        if let Some(watched) = (link.watch).on_answer(status.answered, link.fails_over, times) {
+        let lot = (link.fails_over, self.hogs.iter().any(|&hog| hog != key));
+        if let Some(watched) = link.watch.on_answer(status.answered, lot, times) {
             self.judge(key, watched);
         }
         if !(self.links[key].fails_over && self.links[key].is_up()) {

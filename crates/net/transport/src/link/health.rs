@@ -5,7 +5,7 @@ use std::time::Duration;
 use fabtrace_dispatch::Emitter;
 use fabtrace_sink::event::Fault;
 
-use super::state::Health;
+use super::state::{Health, Link};
 use super::{Links, News};
 use crate::Key;
 use crate::error::Cause;
@@ -31,10 +31,20 @@ impl Links {
     pub(crate) fn check(&mut self, has_requests: impl Fn(Key) -> bool, events: &mut Emitter) {
         events.advance();
         self.renew_endpoints(events);
+        self.find_hogs();
         for index in 0..self.links.end() {
             if let Some(key) = self.links.key_at(index) {
                 self.check_link(key, || has_requests(key), events);
             }
+        }
+    }
+
+    fn find_hogs(&mut self) {
+        self.hogs.clear();
+        if !self.caps.port_per_peer {
+            let is_hog = |link: &Link| link.is_up() && link.watch.hogs_queue(self.now);
+            let hogs = self.links.iter().filter(|(_, link)| is_hog(link));
+            self.hogs.extend(hogs.map(|(key, _)| key).take(2));
         }
     }
 

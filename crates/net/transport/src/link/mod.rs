@@ -137,6 +137,8 @@ pub(crate) struct Links {
     ports: Slab<Port>,
     /// Whether the port that all links share has been closed.
     retired: bool,
+    /// Links that hog that port's queues. Two are enough for each link to find another.
+    hogs: ArrayVec<Key, 2>,
 
     writes: Slab<Outbound>,
     landings: Slab<Landing>,
@@ -172,6 +174,7 @@ impl Links {
             lines: FxHashMap::default(),
             ports: Slab::new(0),
             retired: false,
+            hogs: ArrayVec::new(),
             writes: Slab::new(0),
             landings: Slab::new(0),
             confirming: Confirming::default(),

@@ -11,6 +11,8 @@ use fabtrace_fabric::MAX_RAILS;
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A link that fails over probes this often, once the peer's packets stop confirming a rail's work.
 const BRISK_INTERVAL: Duration = Duration::from_millis(100);
+/// A peer that has owed an answer for this long may be stopped.
+const ABSENCE: Duration = Duration::from_millis(300);
 /// A transfer of up to this size fits the least MTU that IPv6 allows, with its headers.
 const SMALL: usize = 1100;
 
@@ -191,7 +193,7 @@ pub(super) struct Watch {
     probes: u64,
     answered: u64,
     /// One probe is out at a time, so they cannot pile up at a stopped peer.
-    awaits_answer: bool,
+    asked: Option<Duration>,
     last_answer: Duration,
     probe_at_once: bool,
     /// How long the link has been without a way to its peer, less some credit for having one.
@@ -214,12 +216,19 @@ impl Watch {
             false => interval(timeout),
         };
         let is_due = now >= self.last_answer + pause && self.rails.iter().any(Traffic::is_behind);
-        let probes = !self.awaits_answer && (is_due || pace == Pace::Urgent);
+        let probes = self.asked.is_none() && (is_due || pace == Pace::Urgent);
         if probes {
-            (self.awaits_answer, self.probe_at_once) = (true, false);
+            (self.asked, self.probe_at_once) = (Some(now), false);
             self.probes += 1;
         }
         probes
+    }
+
+    /// Whether operations wait for a peer that may be stopped. In a queue that links share, they
+    /// keep their places until it runs again.
+    pub(super) fn hogs_queue(&self, now: Duration) -> bool {
+        self.asked.is_some_and(|asked| now >= asked + ABSENCE)
+            && self.rails.iter().any(|rail| rail.pending > 0)
     }
 
     /// The `probes` and `answered` of our status.
@@ -239,21 +248,21 @@ impl Watch {
     }
 
     /// Takes the peer's count of our probes. If it answers the last, this judges the rails and
-    /// returns for how long it could watch them.
+    /// returns for how long it could watch them. That is no time, if another link hogs their queue.
     pub(super) fn on_answer(
         &mut self,
         answered: u64,
-        fails_over: bool,
+        (fails_over, is_crowded_out): (bool, bool),
         (now, timeout): (Duration, Duration),
     ) -> Option<Duration> {
-        if answered != self.probes || !std::mem::take(&mut self.awaits_answer) {
+        if answered != self.probes || self.asked.take().is_none() {
             return None;
         }
         // A long silence means that one of the two was stopped, and proves nothing.
-        let usual = if fails_over {
-            BRISK_INTERVAL
-        } else {
-            interval(timeout)
+        let usual = match fails_over {
+            _ if is_crowded_out => Duration::ZERO,
+            true => BRISK_INTERVAL,
+            false => interval(timeout),
         };
         let watched = now.saturating_sub(self.last_answer).min(2 * usual);
         self.last_answer = now;
@@ -291,7 +300,11 @@ mod tests {
         let mut waited = (0..1000).map(|ticks| TICK * ticks);
         let found = waited.find(|&waited| {
             if watch.probe(pace, now + waited, TIMEOUT) {
-                watch.on_answer(watch.probes, pace == Pace::Brisk, (now + waited, TIMEOUT));
+                watch.on_answer(
+                    watch.probes,
+                    (pace == Pace::Brisk, false),
+                    (now + waited, TIMEOUT),
+                );
             }
             watch.rails[1].stuck_for(true) >= limit
         });
@@ -329,7 +342,7 @@ mod tests {
             watch.rails[1].post(8, true);
             watch.rails[1].hear();
             if watch.probe(Pace::Brisk, now, TIMEOUT) {
-                watch.on_answer(watch.probes, true, (now, TIMEOUT));
+                watch.on_answer(watch.probes, (true, false), (now, TIMEOUT));
             }
         }
         assert_eq!(watch.probes, 9);

@@ -188,6 +188,34 @@ fn what_a_peer_sent_before_it_left_is_still_received() {
 }
 
 #[test]
+fn a_stopped_peer_that_fills_a_shared_queue_gets_no_other_link_blamed() {
+    let short_queues = Profile {
+        max_out: 4,
+        ..Profile::EFA
+    };
+    for seed in 0..32 {
+        let rig = &mut Rig::new(short_queues, seed);
+        let [ours, stopped, running] = [(); 3].map(|()| rig.node(2, Some(EAGER)));
+        let (hog, other) = (rig.connect(ours, stopped), rig.connect(ours, running));
+        [hog, other]
+            .into_iter()
+            .for_each(|it| rig.exchange(it, 5000));
+        let mut open = Vec::from_iter((0..8).map(|_| rig.recv(hog.1, 5000)));
+        rig.idle(Duration::from_millis(500));
+        rig.nodes[stopped].running = false;
+        open.extend((0..8).map(|_| rig.send(hog.0, 5000)));
+        open.extend([rig.recv(other.1, 5000), rig.send(other.0, 5000)]);
+        (0..8).for_each(|_| rig.idle(TIMEOUT / 4));
+        rig.nodes[stopped].running = true;
+        for (request, _) in &open {
+            assert_eq!(rig.wait(*request), Ok(vec![5000]));
+        }
+        let is_blame = |event: &&Event| matches!(event, Event::RailLost(_));
+        assert_eq!(rig.events(ours).iter().find(is_blame), None);
+    }
+}
+
+#[test]
 fn a_stopped_peer_is_one_stall_and_no_failure() {
     each_world(3, |rig| {
         let ends = rig.pair(2);
