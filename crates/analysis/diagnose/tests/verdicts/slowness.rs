@@ -1,5 +1,6 @@
 //! Jobs that run, but slowly.
 
+use fabtrace_sink::Event;
 use fabtrace_sink::event::PollGap;
 
 use crate::scene::SECOND;
@@ -115,6 +116,32 @@ fn a_rail_that_is_slow_everywhere_blames_no_rank() {
         .map(|from| ((from, (from + 1) % 4, 1), 15 * MS))
         .collect();
     assert_finds(&train_with(scene, |_, _| {}), Kind::SlowRail, None);
+}
+
+/// Its segments of large messages, which queue, are as long as the other's of small ones.
+#[test]
+fn a_first_rail_with_half_a_share_is_not_called_slow() {
+    const QUEUEING: u64 = 15 * MS;
+    let mut scene = Scene::new(1, 2, 1);
+    let world = scene.world(true);
+    // What each rail's usual segment is divided by. The first has next to nothing of small messages.
+    for (delay, divisors) in [(QUEUEING, [2, 1]), (0, [64, 2])] {
+        let ways = [(0, 1, 0), (0, 1, 1), (1, 0, 0), (1, 0, 1)];
+        scene.delays = ways.map(|way| (way, delay)).into();
+        let before = Vec::from_iter(scene.ranks.iter().map(|rank| rank.events.len()));
+        scene.train(&world, 20);
+        for (rank, before) in scene.ranks.iter_mut().zip(before) {
+            for (_, event) in &mut rank.events[before..] {
+                let (rail, bytes) = match event {
+                    Event::WriteSegmentStart(it) => (it.rail, &mut it.bytes),
+                    Event::RecvSegmentComplete(it) => (it.rail, &mut it.bytes),
+                    _ => continue,
+                };
+                *bytes /= divisors[usize::from(rail)];
+            }
+        }
+    }
+    assert_healthy(&scene.diagnose());
 }
 
 #[test]

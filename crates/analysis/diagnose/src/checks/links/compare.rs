@@ -133,6 +133,7 @@ fn without_drift(transfers: &[Transfer]) -> Option<Seconds> {
 fn with_siblings(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
     let group = |s: &Spread| (s.path.from, s.path.to, s.class);
     spreads.sort_by_key(group);
+    let slow_times = BTreeMap::from_iter(spreads.iter().map(|s| ((s.path, s.class), s.slow)));
     let mut comparisons = Vec::new();
     for rails in spreads
         .chunk_by(|a, b| group(a) == group(b))
@@ -142,11 +143,17 @@ fn with_siblings(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
         comparisons.extend(rails.iter().map(|rail| {
             // On tcp one thread may copy the segments of a message one after another.
             let bytes = 2f64.powi(rail.class as i32);
-            let noise = match card_speed(job, rail.path) {
+            let speed = card_speed(job, rail.path);
+            let noise = match speed {
                 Some(speed) => 50e-6 + bytes / speed / 2.0,
                 None => 3e-3 + bytes / 250e6,
             };
-            let slow = rail.quick - best.slow > noise + starvation(job, rail.path);
+            // There the first rail's segments may also be half as long as those that they travel with.
+            let may_be_halved = speed.is_none() && rail.path.rail == Some(0);
+            let doubled = slow_times.get(&(best.path, rail.class + 1));
+            let usual =
+                (doubled.filter(|_| may_be_halved)).map_or(best.slow, |it| it.max(best.slow));
+            let slow = rail.quick - usual > noise + starvation(job, rail.path);
             rail.against(best.path.rail, rail.median - best.median, slow)
         }));
     }
