@@ -184,8 +184,12 @@ fn the_threads_get_their_segments_before_the_caller_copies_its_own() {
         .run();
     let log = fs::read_to_string(&job.files("jsonl")[0]).unwrap();
     let parse = |line| serde_json::from_str::<Value>(line).unwrap();
-    let is_quarter = |it: &Value| it["bytes"] == MIB / 4;
-    let segments = log.lines().map(parse).filter(is_quarter);
-    let rails = Vec::from_iter(segments.map(|it| it["rail"].as_u64().unwrap()));
-    assert_eq!(rails, [3, 2, 1, 0].repeat(4));
+    let kib = |it: &Value| it["bytes"].as_u64().unwrap() >> 10;
+    let segments = (log.lines().map(parse)).map(|it| (it["rail"].as_u64().unwrap(), kib(&it)));
+    // Four messages of 1 MiB come first. On loopback the first rail has half a share.
+    let segments = Vec::from_iter(segments.filter(|(_, kib)| [146, 292].contains(kib)));
+    assert_eq!(
+        segments[..16],
+        [(3, 292), (2, 292), (1, 292), (0, 146)].repeat(4)
+    );
 }

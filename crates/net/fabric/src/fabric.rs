@@ -87,13 +87,24 @@ pub struct Caps {
     pub writes_outlive_sender: bool,
     /// Whether a packet takes the CPU microseconds at each end, so that it pays to send fewer.
     pub costly_packets: bool,
-    /// Whether writes had better avoid the first rail: they would hold up the caller there, and
-    /// it adds no wire to the others.
-    pub spare_first_rail: bool,
+    /// How much of the writes the first rail had better carry.
+    pub first_rail: FirstRail,
     /// Whether the keys of registrations outlive an endpoint, which [`Fabric::renew_endpoint`] needs.
     pub renews_endpoints: bool,
     /// Whether renewing an endpoint registers each region again, so that all of it must stay mapped.
     pub renews_regions: bool,
+}
+
+/// The first rail's part in writes. It is smaller where they would hold up the caller there, and the
+/// rail adds no wire to the others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FirstRail {
+    /// The same as any other's.
+    Equal,
+    /// It has a segment only of messages that are spread over [`MAX_RAILS`] rails.
+    Spared,
+    /// The same, and that segment is half as long as the others.
+    Halved,
 }
 
 /// The end of an operation, or the arrival of a peer's.

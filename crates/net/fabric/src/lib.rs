@@ -16,8 +16,8 @@ mod way;
 pub use device::{Device, Network, RailInfo};
 pub use error::{Error, Refusal};
 pub use fabric::{
-    Address, Caps, Completion, Fabric, MAX_ADDRESS, MAX_RAILS, PeerId, PortId, RegionId, Remote,
-    Route, SCRATCH_SIZE, Token, Write,
+    Address, Caps, Completion, Fabric, FirstRail, MAX_ADDRESS, MAX_RAILS, PeerId, PortId, RegionId,
+    Remote, Route, SCRATCH_SIZE, Token, Write,
 };
 pub use lifeline::{Lifelines, Line, LineEvent, Loss};
 pub use memory::{Access, Buffer, DmaBuf, Location};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use fabtrace_fabric::{Device, Error, Fabric, MAX_RAILS, Network, PortRange, RailInfo};
+use fabtrace_fabric::{Device, Error, Fabric, FirstRail, MAX_RAILS, Network, PortRange, RailInfo};
 use fabtrace_progress::Threaded;
 use fabtrace_settings::Settings;
 
@@ -207,7 +207,11 @@ impl Network for OfiNetwork {
             return open(rails);
         }
         let each = rails.chunks(1).map(open).collect::<Result<_, _>>()?;
-        let share_a_wire = rails.iter().all(|&nic| nic == rails[0]);
-        Ok(Box::new(Threaded::new(each, share_a_wire)?))
+        let first_rail = match rails.iter().all(|&nic| nic == rails[0]) {
+            true if nics[rails[0]].outruns_threads() => FirstRail::Halved,
+            true => FirstRail::Spared,
+            false => FirstRail::Equal,
+        };
+        Ok(Box::new(Threaded::new(each, first_rail)?))
     }
 }

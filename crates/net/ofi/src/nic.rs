@@ -43,6 +43,12 @@ impl Nic {
         }
     }
 
+    /// Whether tcp on it is limited by the CPUs, even with progress threads. Any other may limit each
+    /// flow, as clouds do that report no speed, and then needs equal flows.
+    pub(crate) fn outruns_threads(&self) -> bool {
+        self.speed_mbps >= 2 * CPU_SPEED_MBPS || self.info.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
     pub(crate) fn driver(&self) -> Option<String> {
         self.pci.as_ref()?.driver()
     }

@@ -6,8 +6,8 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 use fabtrace_dispatch::clock;
 use fabtrace_fabric::{
-    Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, MAX_RAILS, Packet, PeerId,
-    PortId, Refusal, RegionId, Remote, Route, Token, Way, Write,
+    Access, Address, Buffer, Caps, Completion, DmaBuf, Error, Fabric, FirstRail, MAX_RAILS, Packet,
+    PeerId, PortId, Refusal, RegionId, Remote, Route, Token, Way, Write,
 };
 use rustc_hash::FxHashMap;
 
@@ -27,8 +27,7 @@ const AT_REST_EVERY_NS: u64 = 1_000_000;
 pub struct Threaded {
     first: Box<dyn Fabric>,
     others: ArrayVec<Other, { MAX_RAILS - 1 }>,
-    /// Whether the rails are endpoints on one interface.
-    share_a_wire: bool,
+    first_rail: FirstRail,
     stood_in_ns: u64,
     /// One of the two intervals above.
     pause_ns: u64,
@@ -104,7 +103,7 @@ impl Threaded {
     /// # Panics
     ///
     /// Unless there are one to [`MAX_RAILS`] of them.
-    pub fn new(rails: Vec<Box<dyn Fabric>>, share_a_wire: bool) -> Result<Self, Error> {
+    pub fn new(rails: Vec<Box<dyn Fabric>>, first_rail: FirstRail) -> Result<Self, Error> {
         let mut rails = rails.into_iter();
         let first = rails.next().expect("a device has a rail");
         let other = |(index, fabric)| {
@@ -117,7 +116,7 @@ impl Threaded {
         Ok(Self {
             first,
             others: (1..).zip(rails).map(other).collect::<Result<_, _>>()?,
-            share_a_wire,
+            first_rail,
             stood_in_ns: 0,
             pause_ns: AT_REST_EVERY_NS,
             unreported: Vec::new(),
@@ -173,7 +172,7 @@ impl Fabric for Threaded {
     fn caps(&self) -> Caps {
         Caps {
             rails: 1 + self.others.len() as u8,
-            spare_first_rail: self.share_a_wire,
+            first_rail: self.first_rail,
             ..self.first.caps()
         }
     }

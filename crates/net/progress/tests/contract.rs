@@ -6,7 +6,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fabtrace_fabric::{
-    Access, Buffer, Completion, Fabric, Location, PortId, Refusal, RegionId, Route, Token, Write,
+    Access, Buffer, Completion, Fabric, FirstRail, Location, PortId, Refusal, RegionId, Route,
+    Token, Write,
 };
 use fabtrace_progress::Threaded;
 use fabtrace_sim::{Memory, Profile, World};
@@ -28,8 +29,11 @@ struct End {
 
 impl End {
     fn new(world: &World, access: Access) -> Self {
-        let mut fabric =
-            Threaded::new((0..RAILS).map(|_| world.host(1).1).collect(), false).unwrap();
+        let mut fabric = Threaded::new(
+            (0..RAILS).map(|_| world.host(1).1).collect(),
+            FirstRail::Equal,
+        )
+        .unwrap();
         let memory = world.allocate(SLOTS * SLOT, Location::Host);
         // SAFETY: it goes only to fabrics of this world.
         let buffer = unsafe { memory.buffer() };

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use fabtrace_fabric::{Access, Completion, Fabric, Location, Route, Write};
+use fabtrace_fabric::{Access, Completion, Fabric, FirstRail, Location, Route, Write};
 use fabtrace_progress::Threaded;
 use fabtrace_sim::{Profile, World};
 
@@ -11,7 +11,8 @@ use fabtrace_sim::{Profile, World};
 fn at_exit_the_threads_end_and_the_caller_finishes_their_work() {
     let threads = || fs::read_dir("/proc/self/task").unwrap().count();
     let (world, before) = (World::new(Profile::TCP, 1), threads());
-    let mut fabric = Threaded::new(vec![world.host(1).1, world.host(1).1], false).unwrap();
+    let mut fabric =
+        Threaded::new(vec![world.host(1).1, world.host(1).1], FirstRail::Equal).unwrap();
     assert_eq!(threads(), before + 1);
 
     let [from, into] = [(); 2].map(|()| world.allocate(4, Location::Host));

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use std::ops::Range;
 
 use fabtrace_fabric::{
-    Access, Address, Arena, Buffer, Caps, Completion, Device, DmaBuf, Error, Fabric, Network,
-    Packet, PeerId, PortId, RailInfo, Refusal, RegionId, Remote, Route, Token, Write,
+    Access, Address, Arena, Buffer, Caps, Completion, Device, DmaBuf, Error, Fabric, FirstRail,
+    Network, Packet, PeerId, PortId, RailInfo, Refusal, RegionId, Remote, Route, Token, Write,
 };
 
 /// A network of one device, whose engines can talk only to themselves.
@@ -83,7 +83,7 @@ impl Fabric for NullFabric {
             passive_target: false,
             writes_outlive_sender: false,
             costly_packets: false,
-            spare_first_rail: false,
+            first_rail: FirstRail::Equal,
             renews_endpoints: false,
             renews_regions: false,
         }

@@ -1,5 +1,7 @@
 //! The rules of each provider, as far as they show through the fabric interface.
 
+use fabtrace_fabric::FirstRail;
+
 /// What a simulated provider offers and demands.
 #[derive(Debug, Clone, Copy)]
 pub struct Profile {
@@ -15,8 +17,8 @@ pub struct Profile {
     pub passive_target: bool,
     /// Whether it pays to send fewer packets.
     pub costly_packets: bool,
-    /// Whether writes had better avoid the first rail.
-    pub spare_first_rail: bool,
+    /// How much of the writes the first rail had better carry.
+    pub first_rail: FirstRail,
     /// Whether sends and writes complete before they arrive.
     pub completes_early: bool,
     /// Whether posts are refused until the target has polled.
@@ -46,7 +48,7 @@ impl Profile {
         port_per_peer: true,
         passive_target: false,
         costly_packets: true,
-        spare_first_rail: false,
+        first_rail: FirstRail::Equal,
         completes_early: true,
         connects_lazily: true,
         target_knows_initiator: false,
@@ -61,7 +63,7 @@ impl Profile {
     /// The same, with progress threads on one interface.
     pub const THREADED_TCP: Self = Self {
         name: "tcp with threads",
-        spare_first_rail: true,
+        first_rail: FirstRail::Halved,
         ..Self::TCP
     };
 

@@ -11,8 +11,9 @@ use std::ops::Range;
 use std::ptr;
 
 use fabtrace_fabric::{
-    Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, Location, Packet,
-    PeerId, PortId, PortRange, Refusal, RegionId, Remote, Route, SCRATCH_SIZE, Token, Way, Write,
+    Access, Address, Arena, Buffer, Caps, Completion, DmaBuf, Error, Fabric, FirstRail, Location,
+    Packet, PeerId, PortId, PortRange, Refusal, RegionId, Remote, Route, SCRATCH_SIZE, Token, Way,
+    Write,
 };
 use libfabric_sys as sys;
 use slab::Slab;
@@ -99,7 +100,7 @@ impl OfiFabric {
             passive_target: profile.passive_target(),
             writes_outlive_sender: profile.quirks.is_tcp(),
             costly_packets: profile.quirks.is_tcp(),
-            spare_first_rail: false,
+            first_rail: FirstRail::Equal,
             renews_endpoints: infos.iter().all(Info::keys_outlive_endpoints),
             renews_regions: regions.are_made_again(),
         };

@@ -86,7 +86,7 @@ impl Links {
             packets_out: 0,
             queued: 0,
             listed: false,
-            shares: Shares::new(self.config.min_stripe, self.caps.spare_first_rail),
+            shares: Shares::new(self.config.min_stripe, self.caps.first_rail),
             fails_over,
             ledger: Ledger::new(self.config.first_ordinal as u32),
             unconfirmed: VecDeque::new(),

@@ -7,11 +7,12 @@
 mod balance;
 mod meter;
 
+use std::iter::once;
 use std::ops::Range;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use fabtrace_fabric::MAX_RAILS;
+use fabtrace_fabric::{FirstRail, MAX_RAILS};
 
 use self::balance::Balance;
 use self::meter::{LinkMeter, Meter, Reading};
@@ -141,8 +142,7 @@ pub(super) type Cut = ArrayVec<(Option<u8>, Range<usize>), MAX_RAILS>;
 #[derive(Debug)]
 pub(super) struct Shares {
     min_stripe: usize,
-    /// Whether writes had better avoid the first rail.
-    spares_first: bool,
+    first_rail: FirstRail,
     /// Where the next segment starts to look for a rail. Rotating spreads small messages.
     next_rail: u8,
     mode: Mode,
@@ -167,10 +167,10 @@ pub(super) struct Shares {
 }
 
 impl Shares {
-    pub(super) fn new(min_stripe: usize, spares_first: bool) -> Self {
+    pub(super) fn new(min_stripe: usize, first_rail: FirstRail) -> Self {
         Self {
             min_stripe,
-            spares_first,
+            first_rail,
             next_rail: 0,
             mode: Mode::FRESH,
             round: 0,
@@ -212,12 +212,25 @@ impl Shares {
             return self.cut_unequally(size);
         }
         let ranges = stripe::segments(size, rails.len().max(1).into(), self.min_stripe);
-        // With fewer rails the first is too large a share of them, and a network that limits each
-        // flow needs them all for the largest messages.
-        if self.spares_first && usize::from(rails.len()) == MAX_RAILS && ranges.len() < MAX_RAILS {
-            rails = rails.without(0);
+        // With fewer rails the first is too large a share of them.
+        let has_all = usize::from(rails.len()) == MAX_RAILS;
+        match self.first_rail {
+            _ if !has_all => {}
+            FirstRail::Spared | FirstRail::Halved if ranges.len() < MAX_RAILS => {
+                rails = rails.without(0);
+            }
+            FirstRail::Halved => return self.cut_halving_first(size),
+            FirstRail::Spared | FirstRail::Equal => {}
         }
         ranges.map(|range| (self.pick(rails), range)).collect()
+    }
+
+    /// For a message that is large enough for every rail.
+    fn cut_halving_first(&self, size: usize) -> Cut {
+        let first = stripe::fit(self.min_stripe.max(size / (2 * MAX_RAILS - 1)));
+        let others = stripe::segments(size - first, MAX_RAILS - 1, self.min_stripe);
+        let others = others.map(|range| first + range.start..first + range.end);
+        (0..).map(Some).zip(once(0..first).chain(others)).collect()
     }
 
     /// The fastest rail comes last, and takes what rounding leaves.

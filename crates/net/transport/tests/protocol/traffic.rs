@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use fabtrace_fabric::Location;
+use fabtrace_fabric::{FirstRail, Location};
 use fabtrace_sim::Profile;
 use fabtrace_sink::Event;
 use fabtrace_sink::event::Path;
@@ -234,7 +234,11 @@ fn a_large_message_uses_every_rail() {
             })
             .collect();
         rails.sort_unstable();
-        assert_eq!(rails, [(0, 1280), (1, 1280), (2, 1280), (3, 1256)]);
+        let expected = match rig.profile.first_rail {
+            FirstRail::Halved => [(0, 1024), (1, 1408), (2, 1408), (3, 1256)],
+            _ => [(0, 1280), (1, 1280), (2, 1280), (3, 1256)],
+        };
+        assert_eq!(rails, expected);
     });
 }
 
@@ -251,7 +255,7 @@ fn smaller_messages_take_the_rails_in_turn_unless_the_first_is_spared() {
                 segments[usize::from(e.rail)] += 1;
             }
         }
-        let spared = rig.profile.spare_first_rail;
+        let spared = rig.profile.first_rail != FirstRail::Equal;
         assert_eq!(segments, if spared { [0, 3, 3, 2] } else { [2; 4] });
     });
 }

@@ -32,7 +32,7 @@ type Segment = (u8, usize, Range<Duration>);
 impl Model {
     fn new(megabytes: &[f64], depth: usize) -> Self {
         Self {
-            shares: Shares::new(128 << 10, false),
+            shares: Shares::new(128 << 10, FirstRail::Equal),
             speeds: megabytes.iter().map(|speed| speed * 1e6).collect(),
             is_serial: false,
             depth,
@@ -240,7 +240,7 @@ fn a_rail_that_gets_worse_has_its_gain_measured_again() {
 fn unequal_segments_tile_a_message_and_fit_their_immediates() {
     let mut rng = fastrand::Rng::with_seed(3);
     for _ in 0..20_000 {
-        let mut shares = Shares::new(1, false);
+        let mut shares = Shares::new(1, FirstRail::Equal);
         shares.balance.rails = RailSet(rng.u8(1..16));
         shares.balance.shares = shares
             .balance
@@ -255,5 +255,18 @@ fn unequal_segments_tile_a_message_and_fit_their_immediates() {
             end = range.end;
         }
         assert_eq!(end, size);
+    }
+}
+
+#[test]
+fn a_halved_first_rail_has_half_a_share_but_no_less_than_the_least() {
+    let mut shares = Shares::new(128 << 10, FirstRail::Halved);
+    for (kib, lens) in [(512, [128; 4]), (1792, [256, 512, 512, 512])] {
+        let (cut, mut end) = (shares.cut(kib << 10, RailSet(0b1111)), 0);
+        let expected = (0..).zip(lens).map(|(rail, kib)| {
+            end += kib << 10;
+            (Some(rail), end - (kib << 10)..end)
+        });
+        assert_eq!(cut, Cut::from_iter(expected));
     }
 }
