@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use soft_efa::{Cut, Model, TIMEOUT};
 use support::{
-    Efa, Libfabric, Program, Signal, Usage, done, irecv, isend, limit, recv_checked, send_filled,
+    Efa, Libfabric, Program, Signal, Usage, done, irecv, isend, limit, pattern, recv_checked,
+    send_filled,
 };
 
 use crate::common::{HUGE, LARGE, assert_remote, promptly, stop, survives};
@@ -151,14 +152,20 @@ fn a_stopped_peer_fails_no_link_to_another() {
         if rank.index() == 0 {
             let mut hogs = names.map(|name| rank.connect(&net, name));
             let mut other = rank.connect(&net, "other");
+            let mut back = rank.accept(&net, "back");
             send_filled(&mut other, LARGE, 0);
+            let mut buffer = back.buffer(LARGE).unwrap();
+            let from_other = irecv(&mut back, &[buffer.all()]);
             let buffers = hogs.each_mut().map(|it| it.buffer(SIZE).unwrap());
             let mut open =
                 Vec::from_iter(turns().map(|at| isend(&mut hogs[at], buffers[at].all())));
             done(open.remove(0));
             rank.put("under way", []);
             rank.get("stopped");
+            rank.put("crowded", []);
             send_filled(&mut other, LARGE, 1);
+            done(from_other);
+            pattern::check(buffer.bytes(), 2);
             open.into_iter().for_each(|it| _ = done(it));
         } else if rank.index() == 1 {
             let mut hogs = names.map(|name| rank.accept(&net, name));
@@ -168,18 +175,28 @@ fn a_stopped_peer_fails_no_link_to_another() {
             open.into_iter().for_each(|it| _ = done(it));
         } else {
             let mut other = rank.accept(&net, "other");
-            (0..2).for_each(|seed| recv_checked(&mut other, LARGE, seed));
+            let mut back = rank.connect(&net, "back");
+            recv_checked(&mut other, LARGE, 0);
+            rank.get("crowded");
+            thread::scope(|scope| {
+                scope.spawn(|| recv_checked(&mut other, LARGE, 1));
+                // An emulated write needs packets from its target, whose queue is full by then.
+                thread::sleep(Duration::from_secs(1));
+                send_filled(&mut back, LARGE, 2);
+            });
         }
     });
-    let Some(efa) = Efa::start(Model::P4D, Libfabric::Second) else {
-        return;
+    let play = |efa: Efa| {
+        let job = efa.place(program.job(3)).env("FI_EFA_USE_DEVICE_RDMA", "0");
+        let mut job = job.env("FABTRACE_TIMEOUT", "3s").start();
+        job.get("under way");
+        stop(&mut job, 1);
+        job.put("stopped", []);
+        thread::sleep(Duration::from_secs(8));
+        job.rank(1).signal(Signal::CONT);
+        job.succeed();
     };
-    let job = efa.place(program.job(3)).env("FI_EFA_USE_DEVICE_RDMA", "0");
-    let mut job = job.env("FABTRACE_TIMEOUT", "3s").start();
-    job.get("under way");
-    stop(&mut job, 1);
-    job.put("stopped", []);
-    thread::sleep(Duration::from_secs(8));
-    job.rank(1).signal(Signal::CONT);
-    job.succeed();
+    for libfabric in [Libfabric::System, Libfabric::Second] {
+        Efa::start(Model::P4D, libfabric).into_iter().for_each(play);
+    }
 }

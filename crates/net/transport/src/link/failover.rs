@@ -91,7 +91,13 @@ impl Links {
         self.send_status(key);
     }
 
+    /// Whether another link hogs the queue that this one shares.
+    fn is_crowded_out(&self, key: Key) -> bool {
+        self.hogs.iter().any(|&hog| hog != key)
+    }
+
     fn send_status(&mut self, key: Key) {
+        let is_crowded_out = self.is_crowded_out(key);
         let link = &mut self.links[key];
         if !std::mem::take(&mut link.has_changed) {
             return;
@@ -102,6 +108,7 @@ impl Links {
             serial: link.lines.next_serial(),
             probes,
             answered,
+            is_crowded_out,
             inbox: (link.inbox == InboxState::Open).then_some(Inbox { rail, epoch }),
             seen: link.ledger.seen(),
             rails: Default::default(),
@@ -134,6 +141,7 @@ impl Links {
         status: &Status,
         events: &mut Emitter,
     ) -> Result<(), Cause> {
+        let is_crowded_out = status.is_crowded_out || self.is_crowded_out(key);
         let link = &mut self.links[key];
         for (index, (rail, theirs)) in link.rails.iter_mut().zip(&status.rails).enumerate() {
             rail.standing.hear(theirs).map_err(Cause::protocol)?;
@@ -142,7 +150,7 @@ impl Links {
             }
         }
         let times = (self.now, self.config.timeout);
-        let lot = (link.fails_over, self.hogs.iter().any(|&hog| hog != key));
+        let lot = (link.fails_over, is_crowded_out);
         if let Some(watched) = link.watch.on_answer(status.answered, lot, times) {
             self.judge(key, watched);
         }

@@ -19,7 +19,7 @@ pub use line::{Hello, LineMessage};
 pub use status::{Inbox, Phase, RailStatus, Seen, Status};
 
 /// The version of every format in this module. Peers must have the same.
-pub const VERSION: u16 = 4;
+pub const VERSION: u16 = 5;
 
 const MAGIC: [u8; 4] = *b"FTrc";
 

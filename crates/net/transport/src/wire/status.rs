@@ -69,6 +69,8 @@ pub struct Status {
     pub probes: u64,
     /// How many of the addressee's probes it has seen.
     pub answered: u64,
+    /// Whether another link hogs its sender's queue, which a write to it may need for an answer.
+    pub is_crowded_out: bool,
     /// Where the addressee's packets go; nowhere, while it has no rail for them.
     pub inbox: Option<Inbox>,
     /// Which of them have arrived.
@@ -83,6 +85,7 @@ pub(super) struct RawStatus {
     serial: u64,
     probes: u64,
     answered: u64,
+    is_crowded_out: u8,
     /// `u8::MAX` for none.
     inbox_rail: u8,
     inbox_epoch: u32,
@@ -110,6 +113,7 @@ impl From<&Status> for RawStatus {
             serial: status.serial,
             probes: status.probes,
             answered: status.answered,
+            is_crowded_out: status.is_crowded_out.into(),
             inbox_rail: status.inbox.map_or(u8::MAX, |inbox| inbox.rail),
             inbox_epoch: status.inbox.map_or(0, |inbox| inbox.epoch),
             seen: status.seen,
@@ -159,6 +163,7 @@ impl TryFrom<RawStatus> for Status {
             serial: raw.serial,
             probes: raw.probes,
             answered: raw.answered,
+            is_crowded_out: raw.is_crowded_out != 0,
             inbox: (usize::from(rail) < MAX_RAILS).then_some(Inbox { rail, epoch }),
             seen: raw.seen,
             rails,

@@ -182,6 +182,7 @@ fn line_messages_round_trip_and_survive_damage() {
         serial: 1,
         probes: 2,
         answered: 3,
+        is_crowded_out: true,
         inbox: Some(Inbox { rail: 1, epoch: 4 }),
         seen: Seen {
             awaited: 6,
