@@ -184,12 +184,13 @@ fn the_threads_get_their_segments_before_the_caller_copies_its_own() {
         .run();
     let log = fs::read_to_string(&job.files("jsonl")[0]).unwrap();
     let parse = |line| serde_json::from_str::<Value>(line).unwrap();
-    let kib = |it: &Value| it["bytes"].as_u64().unwrap() >> 10;
-    let segments = (log.lines().map(parse)).map(|it| (it["rail"].as_u64().unwrap(), kib(&it)));
-    // Four messages of 1 MiB come first. On loopback the first rail has half a share.
-    let segments = Vec::from_iter(segments.filter(|(_, kib)| [146, 292].contains(kib)));
-    assert_eq!(
-        segments[..16],
-        [(3, 292), (2, 292), (1, 292), (0, 146)].repeat(4)
-    );
+    let field = |it: &Value, name: &str| it[name].as_u64().unwrap();
+    let all = Vec::from_iter(log.lines().map(parse));
+    let messages = all.chunk_by(|a, b| a["msg"] == b["msg"]);
+    let is_mib = |it: &&[Value]| it.iter().map(|it| field(it, "bytes")).sum::<u64>() == MIB as u64;
+    let segments = messages.filter(is_mib).flatten();
+    let segments = Vec::from_iter(segments.map(|it| (field(it, "rail"), field(it, "bytes"))));
+    // On loopback the first rail has half a share.
+    let each = [(3, 299_520), (2, 299_520), (1, 299_520), (0, 150_016)];
+    assert_eq!(segments, each.repeat(4));
 }
