@@ -162,7 +162,6 @@ fn a_stopped_peer_fails_no_link_to_another() {
             done(open.remove(0));
             rank.put("under way", []);
             rank.get("stopped");
-            rank.put("crowded", []);
             send_filled(&mut other, LARGE, 1);
             done(from_other);
             pattern::check(buffer.bytes(), 2);
@@ -177,7 +176,7 @@ fn a_stopped_peer_fails_no_link_to_another() {
             let mut other = rank.accept(&net, "other");
             let mut back = rank.connect(&net, "back");
             recv_checked(&mut other, LARGE, 0);
-            rank.get("crowded");
+            rank.get("stopped");
             thread::scope(|scope| {
                 scope.spawn(|| recv_checked(&mut other, LARGE, 1));
                 // An emulated write needs packets from its target, whose queue is full by then.
