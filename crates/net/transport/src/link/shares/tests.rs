@@ -270,3 +270,14 @@ fn a_halved_first_rail_has_half_a_share_but_no_less_than_the_least() {
         assert_eq!(cut, Cut::from_iter(expected));
     }
 }
+
+#[test]
+fn a_spared_first_rail_has_a_full_share_of_only_the_largest_messages() {
+    let mut shares = Shares::new(128 << 10, FirstRail::Spared);
+    let mut cut = |kib: usize| {
+        let cut = shares.cut(kib << 10, RailSet(0b1111)).into_iter();
+        Vec::from_iter(cut.map(|(rail, range)| (rail.unwrap(), range.len() >> 10)))
+    };
+    assert_eq!(cut(384), [(1, 128), (2, 128), (3, 128)]);
+    assert_eq!(cut(1024), [(0, 256), (1, 256), (2, 256), (3, 256)]);
+}
