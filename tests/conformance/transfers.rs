@@ -74,7 +74,25 @@ fn the_smallest_stripes_tile_a_message() {
 
 #[test]
 fn eager_may_be_off_zero_default_or_largest() {
-    let program = Program::new(play_both);
+    let program = Program::new(|rank| {
+        // A message is written instead if credits are short, as they often are on a card with short
+        // queues. A link's first message has them all, unless control messages have used some.
+        let net = rank.net();
+        let message = Script::sizes([rank.argument()]).groups[0][0];
+        if rank.index() == 0 {
+            let mut sender = rank.connect(&net, "first");
+            let mut slot = Slot::new(&sender, message);
+            let request = isend(&mut sender, slot.filled());
+            rank.put("sent", []);
+            finish_send(request, slot);
+        } else {
+            let mut receiver = rank.accept(&net, "first");
+            rank.get("sent");
+            finish_receive(post(&mut receiver, &[message]));
+        }
+        net.finalize().unwrap();
+        play_both(rank);
+    });
     for (setting, most) in [
         ("off", None),
         ("0", Some(0)),
@@ -82,14 +100,10 @@ fn eager_may_be_off_zero_default_or_largest() {
         ("64K", Some(64 * KIB)),
     ] {
         let job = program.job(2).env("FABTRACE_EAGER_MAX_SIZE", setting);
-        let job = logging(job, "eager_recv").run();
+        let job = logging(job.argument(most.unwrap_or(0)), "eager_recv").run();
         let eager = logged(&job, "eager_recv");
         let largest = eager.iter().map(|event| number(event, "bytes")).max();
-        // A message that finds its control message there may be written instead.
-        assert!(
-            largest <= most && largest >= most.map(|most| most.min(1)),
-            "{setting}: {largest:?}"
-        );
+        assert_eq!(largest, most, "{setting}");
     }
 }
 
