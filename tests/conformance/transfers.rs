@@ -93,17 +93,18 @@ fn eager_may_be_off_zero_default_or_largest() {
         net.finalize().unwrap();
         play_both(rank);
     });
-    for (setting, most) in [
-        ("off", None),
-        ("0", Some(0)),
-        ("", Some(eager_max())),
-        ("64K", Some(64 * KIB)),
+    for (setting, least, most) in [
+        ("off", None, None),
+        ("0", Some(0), Some(0)),
+        ("", Some(eager_max()), Some(eager_max())),
+        // A packet of efa-direct holds little more than the default.
+        ("64K", Some(eager_max() + 1), Some(64 * KIB)),
     ] {
         let job = program.job(2).env("FABTRACE_EAGER_MAX_SIZE", setting);
-        let job = logging(job.argument(most.unwrap_or(0)), "eager_recv").run();
+        let job = logging(job.argument(least.unwrap_or(0)), "eager_recv").run();
         let eager = logged(&job, "eager_recv");
         let largest = eager.iter().map(|event| number(event, "bytes")).max();
-        assert_eq!(largest, most, "{setting}");
+        assert!((least..=most).contains(&largest), "{setting}: {largest:?}");
     }
 }
 
