@@ -179,6 +179,21 @@ mod tests {
         assert_eq!(standing, Vec::from_iter((4..100).step_by(2)));
     }
 
+    /// A round waits for the summaries of a host that has just vanished.
+    #[test]
+    fn a_death_during_a_round_that_outlasts_the_linger_is_still_a_finding() {
+        let mut rig = Rig::new();
+        rig.round(0, Liveness::Running, 0.0, None);
+        let stands = |&second: &u64| {
+            rig.round(second, Liveness::Dead, second as f64, Some(Kind::Died));
+            rig.0.alerts().next().is_some()
+        };
+        assert_eq!(
+            Vec::from_iter((150..400).step_by(2).filter(stands)),
+            Vec::from_iter((150..248).step_by(2))
+        );
+    }
+
     #[test]
     fn a_job_that_ended_long_before_the_watch_began_is_left_alone() {
         let mut rig = Rig::new();

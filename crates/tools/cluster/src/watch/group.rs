@@ -115,6 +115,11 @@ impl Group {
         let before = self.ranks.remove(&pulse.process);
         let ago = Duration::try_from_secs_f64(pulse.silent).unwrap_or_default();
         let (last_heard, expiry) = match &before {
+            // A round that ran long must not use up the time of a rank that it did not see stop.
+            Some(before) if !sign.runs() && before.sign.runs() => {
+                let in_time = now + self.rules.linger.saturating_sub(ROUND);
+                (before.heard, before.expiry.max(in_time))
+            }
             Some(before) if !sign.runs() => (before.heard, before.expiry),
             None if !sign.runs() => (now, now + self.rules.linger.saturating_sub(ago)),
             _ => (now, now + self.rules.linger),
