@@ -15,6 +15,9 @@ const PROMETHEUS: &str = "127.0.0.1:9090";
 /// A job's id is its user's text.
 const HANG: &str = r#"hang $(touch pwned) "\"#;
 
+/// The labels of Alertmanager's alerts, by job.
+type Firing = BTreeMap<String, Value>;
+
 struct Monitoring {
     cluster: Cluster,
     watch: Child,
@@ -85,8 +88,7 @@ impl Monitoring {
         serde_json::from_str(&Child::run(self.cluster.command(program).args(words)).stdout).ok()
     }
 
-    /// The labels of Alertmanager's alerts, by job.
-    fn firing(&self) -> Option<BTreeMap<String, Value>> {
+    fn firing(&self) -> Option<Firing> {
         let url = format!("--alertmanager.url=http://{ALERTMANAGER}");
         let alerts = self.json("amtool", &[&url, "--output=json", "alert", "query"])?;
         let labels = alerts.into_iter().map(|mut alert| alert["labels"].take());
@@ -98,10 +100,14 @@ impl Monitoring {
     }
 
     #[track_caller]
-    fn wait_for(&self, what: &str, is_met: impl Fn(&BTreeMap<String, Value>) -> bool) {
+    fn wait_for(&self, what: &str, is_met: impl Fn(&Firing) -> bool) -> Firing {
         let deadline = Instant::now() + 2 * limit();
-        while !self.firing().as_ref().is_some_and(&is_met) {
-            let (firing, log) = (self.firing(), self.watch.stdout());
+        loop {
+            let firing = match self.firing() {
+                Some(firing) if is_met(&firing) => return firing,
+                other => other,
+            };
+            let log = self.watch.stdout();
             assert!(Instant::now() < deadline, "{what}: {firing:#?}\n{log}");
             std::thread::sleep(Duration::from_millis(500));
         }
@@ -110,8 +116,8 @@ impl Monitoring {
     /// Waits for a job's alert to have exactly these labels, besides its id and severity.
     #[track_caller]
     fn expect(&self, job: &str, labels: Value) {
-        self.wait_for(job, |firing| firing.contains_key(job));
-        let mut found = self.firing().unwrap()[job].as_object().unwrap().clone();
+        let firing = self.wait_for(job, |firing| firing.contains_key(job));
+        let mut found = firing[job].as_object().unwrap().clone();
         found.retain(|name, _| !["job_id", "severity"].contains(&name.as_str()));
         assert_eq!(Value::from(found), labels, "{}", self.watch.stdout());
     }
@@ -154,7 +160,12 @@ fn each_fault_gives_one_alert_that_names_its_culprit_and_clears_and_checkpoints_
     order(&straggler, 3, "work");
     all.cluster.hosts.run_on(1, "tc qdisc del dev net1 root");
 
-    let hang = start(&all, HANG, &[0, 1, 2, 3], "net0", false);
+    // The roll call that shows the hang also tells the watch which ranks the last machine has.
+    let _vanished = start(&all, "vanished", &[0, 0, 4, 4], "net0", false);
+    wait_until("the agents to see the job", || {
+        all.diagnose("vanished")["verdict"] == "healthy"
+    });
+    let mut hang = start(&all, HANG, &[0, 1, 2, 3], "net0", false);
     order(&hang, 2, "hang");
     all.expect(HANG, json!({
         "alertname": "FabtraceStall", "kind": "never_posted", "rank": "2", "host": "node3", "node": "node3",
@@ -169,15 +180,13 @@ fn each_fault_gives_one_alert_that_names_its_culprit_and_clears_and_checkpoints_
     );
     order(&hang, 2, "work");
     all.wait_for("the hang to clear", |firing| !firing.contains_key(HANG));
-    drop(hang);
+    order(&hang, 0, "leave");
+    hang.succeed();
 
     let killed = start(&all, "killed", &[0, 1, 2, 3], "net0", true);
-    let _vanished = start(&all, "vanished", &[0, 0, 4, 4], "net0", false);
-    // The watch must have seen which ranks the machine had.
-    wait_until("the agents to see the jobs", || {
-        all.diagnose("vanished")["verdict"] == "healthy"
+    wait_until("the agents to see the job", || {
+        all.diagnose("killed")["verdict"] == "healthy"
     });
-    std::thread::sleep(Duration::from_secs(3));
     order(&killed, 1, "die");
     all.cluster.pull_plug(4);
     all.expect("killed", json!({
