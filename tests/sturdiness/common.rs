@@ -1,12 +1,12 @@
 //! What these tests share.
 
 use std::fmt::Debug;
+use std::thread;
 use std::time::{Duration, SystemTime};
-use std::{fs, thread};
 
 use fabtrace_driver::{Error, NcclResult, Receiver, Result, Sender, log, poll};
 use fabtrace_testkit::EverySink;
-use support::{Finished, Job, Program, Running, Signal, libfabric2, limit, pattern, wait_until};
+use support::{Finished, Job, Program, Running, Signal, libfabric2, limit, pattern};
 
 /// Sizes that go eagerly, that are written, and that are more than sockets can buffer.
 pub(crate) const SMALL: usize = 64;
@@ -47,23 +47,6 @@ pub(crate) fn since(then: &[u8]) -> Duration {
 
 fn since_epoch() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap()
-}
-
-/// Stops a rank, and waits until each of its threads has.
-pub(crate) fn stop(job: &mut Running, rank: usize) {
-    job.rank(rank).signal(Signal::STOP);
-    await_stop(job, rank);
-}
-
-/// Waits until each thread of a rank has stopped.
-pub(crate) fn await_stop(job: &mut Running, rank: usize) {
-    let threads = format!("/proc/{}/task", job.rank(rank).pid());
-    wait_until("the rank to stop", || {
-        fs::read_dir(&threads).unwrap().all(|thread| {
-            let stat = fs::read_to_string(thread.unwrap().path().join("stat"));
-            stat.is_ok_and(|stat| stat.contains(") T "))
-        })
-    });
 }
 
 /// Kills a rank, and publishes when as `killed`.

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use soft_efa::{Cut, Model, TIMEOUT};
 use support::{
-    Efa, Libfabric, Program, Signal, Usage, done, irecv, isend, limit, pattern, recv_checked,
+    Efa, Job, Libfabric, Program, Signal, Usage, done, irecv, isend, limit, pattern, recv_checked,
     send_filled,
 };
 
-use crate::common::{HUGE, LARGE, assert_remote, promptly, stop, survives};
+use crate::common::{HUGE, LARGE, assert_remote, promptly, survives};
 use crate::failover::{await_both, publish_longest_round};
 
 const MODELS: [Model; 3] = [Efa::P5, Efa::P5_SOLICITED, Efa::P4D];
@@ -180,22 +180,28 @@ fn a_stopped_peer_fails_no_link_to_another() {
             thread::scope(|scope| {
                 scope.spawn(|| recv_checked(&mut other, LARGE, 1));
                 // An emulated write needs packets from its target, whose queue is full by then.
-                thread::sleep(Duration::from_secs(1));
+                thread::sleep(Duration::from_millis(rank.argument()));
                 send_filled(&mut back, LARGE, 2);
             });
         }
     });
-    let play = |efa: Efa| {
-        let job = efa.place(program.job(3)).env("FI_EFA_USE_DEVICE_RDMA", "0");
-        let mut job = job.env("FABTRACE_TIMEOUT", "3s").start();
+    let play = |job: Job, pause| {
+        let mut job = job.env("FI_EFA_USE_DEVICE_RDMA", "0").start();
         job.get("under way");
-        stop(&mut job, 1);
+        job.rank(1).signal(Signal::STOP);
         job.put("stopped", []);
-        thread::sleep(Duration::from_secs(8));
+        thread::sleep(Duration::from_secs(pause));
         job.rank(1).signal(Signal::CONT);
         job.succeed();
     };
     for libfabric in [Libfabric::System, Libfabric::Second] {
-        Efa::start(Model::P4D, libfabric).into_iter().for_each(play);
+        let Some(efa) = Efa::start(Model::P4D, libfabric) else {
+            return;
+        };
+        let job = || efa.place(program.job(3));
+        play(job().env("FABTRACE_TIMEOUT", "3s").argument(1000), 8);
+        // The others leave a rail within a second, and the stopped peer's link would die with it.
+        let mixed = job().env("FABTRACE_FORCE_NUM_RAILS", "2").argument(0);
+        play(mixed.rank_env(1, "FABTRACE_FAILOVER", "off"), 3);
     }
 }

@@ -201,7 +201,7 @@ fn lose_two(job: Job, rails: [usize; 2], moment: Moment) {
     Fault::Silent.strike(&hosts, rails[0]);
     match moment {
         Moment::Unnoticed => thread::sleep(Duration::from_millis(300)),
-        Moment::Logged => await_stop(&mut job, 1),
+        Moment::Logged => job.rank(1).await_stop(),
     }
     Fault::Silent.strike(&hosts, rails[1]);
     job.rank(1).signal(Signal::CONT);

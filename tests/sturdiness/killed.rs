@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::{process, thread};
 
 use fabtrace_driver::{Net, log, poll};
-use support::{Program, Rank, isend, limit, recv_checked, send_filled, wait_until};
+use support::{Program, Rank, Signal, isend, limit, recv_checked, send_filled, wait_until};
 
 use crate::common::*;
 
@@ -72,7 +72,7 @@ fn the_survivor_soon_gets_an_error_that_names_its_peer() {
             job.get("started");
             // Only a peer that is stopped leaves a connect pending, and its sockets unread.
             if stopped_first {
-                stop(&mut job, 1);
+                job.rank(1).signal(Signal::STOP);
                 job.put("dial", []);
                 job.get("dialled");
             }

@@ -34,7 +34,7 @@ fn a_stopped_peer_stalls_connect_and_accept_until_it_goes_on() {
     on_each_libfabric(&program, 2, |job| {
         let mut job = job.env("FABTRACE_STALL_AFTER", "300ms").start();
         job.get("handle.1");
-        stop(&mut job, 1);
+        job.rank(1).signal(Signal::STOP);
         job.put("stopped", []);
         let mut stalls = wait_for("both stalls on record", || {
             Some(copy_of(&job, 0, Reason::Stall)?.stalls).filter(|stalls| stalls.len() == 2)

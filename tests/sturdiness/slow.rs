@@ -44,7 +44,7 @@ fn a_peer_that_is_stopped_for_longer_than_the_timeout_is_only_a_stall() {
             .start();
         job.get("posted.0");
         job.get("posted.1");
-        stop(&mut job, 1);
+        job.rank(1).signal(Signal::STOP);
         job.put("stopped", []);
         job.get("stalled");
         thread::sleep(Duration::from_secs(3));
@@ -95,7 +95,7 @@ fn a_sender_that_leaves_after_its_last_completion_loses_nothing() {
             job.get("posted");
             job.get("quiet");
             if case.contains("stopped") {
-                stop(&mut job, 1);
+                job.rank(1).signal(Signal::STOP);
             }
             job.put("go", []);
             job.rank(0).finish().success();

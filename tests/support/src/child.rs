@@ -1,6 +1,6 @@
 //! A child process that cannot outlive its test.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
@@ -10,7 +10,7 @@ use std::time::Duration;
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process, set_parent_process_death_signal};
 
-use crate::{limit, wait};
+use crate::{limit, wait, wait_until};
 
 /// A running process. It is killed when this is dropped, or when the thread that started it ends.
 #[derive(Debug)]
@@ -66,7 +66,7 @@ impl Child {
         self.process.id()
     }
 
-    /// Sends it a signal.
+    /// Sends it a signal, and waits for `STOP` to take effect.
     #[track_caller]
     pub fn signal(&mut self, signal: Signal) {
         assert_eq!(
@@ -76,6 +76,22 @@ impl Child {
             self.stderr()
         );
         kill_process(Pid::from_child(&self.process), signal).expect("a child can be signalled");
+        if signal == Signal::STOP {
+            self.await_stop();
+        }
+    }
+
+    /// Waits until each of its threads has stopped.
+    #[track_caller]
+    pub fn await_stop(&self) {
+        let threads = format!("/proc/{}/task", self.pid());
+        wait_until("the child to stop", || {
+            let mut threads = fs::read_dir(&threads).expect("a child has threads");
+            threads.all(|thread| {
+                let stat = thread.and_then(|it| fs::read_to_string(it.path().join("stat")));
+                stat.is_ok_and(|stat| stat.contains(") T "))
+            })
+        });
     }
 
     /// The pipe to its input, which is open until this is dropped.

@@ -9,7 +9,7 @@ use fabtrace_sink::event::Fault;
 use super::report::UNSEEN;
 use super::standing::{Facts, Step};
 use super::state::{InboxState, Link, Rail};
-use super::watch::{Pace, Silence};
+use super::watch::{Pace, Silence, max_watched};
 use super::{Links, Op};
 use crate::Key;
 use crate::error::Cause;
@@ -31,11 +31,14 @@ impl Link {
         self.home_route().is_none() || self.inbox != InboxState::Open
     }
 
-    fn pace(&self) -> Pace {
+    /// `can_crowd` says whether it may share a queue with links that fail over.
+    fn pace(&self, can_crowd: bool) -> Pace {
         let is_unsettled = |rail: &Rail| rail.standing.is_leaving() || rail.standing.is_missed();
         let is_changing = self.rails.iter().any(is_unsettled);
         let is_parting = self.conns == 0 && !self.ledger.is_empty();
         match self.fails_over {
+            // They must learn that this peer has stopped before they lose patience with a rail.
+            false if can_crowd => Pace::Brisk,
             false => Pace::Slow,
             true if is_changing || is_parting || self.is_cut_off() => Pace::Urgent,
             true => Pace::Brisk,
@@ -86,7 +89,8 @@ impl Links {
         for (rail, traffic) in (0..).zip(&mut link.watch.rails) {
             traffic.set_unsent(unsent.is_some_and(|route| route.rail == rail));
         }
-        link.has_changed |= (link.watch).probe(link.pace(), self.now, self.config.timeout);
+        let pace = link.pace(self.config.failover && !self.caps.port_per_peer);
+        link.has_changed |= link.watch.probe(pace, self.now, self.config.timeout);
         link.shares.review(link.rails_in_use(), self.now);
         self.send_status(key);
     }
@@ -149,9 +153,11 @@ impl Links {
                 link.watch.rails[index].confirm(theirs.arrived);
             }
         }
-        let times = (self.now, self.config.timeout);
-        let lot = (link.fails_over, is_crowded_out);
-        if let Some(watched) = link.watch.on_answer(status.answered, lot, times) {
+        let most = match is_crowded_out {
+            true => Duration::ZERO,
+            false => max_watched(link.fails_over, self.config.timeout),
+        };
+        if let Some(watched) = link.watch.on_answer(status.answered, self.now, most) {
             self.judge(key, watched);
         }
         if !(self.links[key].fails_over && self.links[key].is_up()) {

@@ -248,23 +248,17 @@ impl Watch {
     }
 
     /// Takes the peer's count of our probes. If it answers the last, this judges the rails and
-    /// returns for how long it could watch them. That is no time, if another link hogs their queue.
+    /// returns for how long it could watch them, up to `most`.
     pub(super) fn on_answer(
         &mut self,
         answered: u64,
-        (fails_over, is_crowded_out): (bool, bool),
-        (now, timeout): (Duration, Duration),
+        now: Duration,
+        most: Duration,
     ) -> Option<Duration> {
         if answered != self.probes || self.asked.take().is_none() {
             return None;
         }
-        // A long silence means that one of the two was stopped, and proves nothing.
-        let usual = match fails_over {
-            _ if is_crowded_out => Duration::ZERO,
-            true => BRISK_INTERVAL,
-            false => interval(timeout),
-        };
-        let watched = now.saturating_sub(self.last_answer).min(2 * usual);
+        let watched = now.saturating_sub(self.last_answer).min(most);
         self.last_answer = now;
         for rail in &mut self.rails {
             rail.wire.observe(rail.owes_peer(), watched);
@@ -284,6 +278,15 @@ impl Watch {
     }
 }
 
+/// The most time that one answer counts for. A longer silence means that one of the two ends was
+/// stopped, and proves nothing.
+pub(super) fn max_watched(fails_over: bool, timeout: Duration) -> Duration {
+    match fails_over {
+        true => 2 * BRISK_INTERVAL,
+        false => 2 * interval(timeout),
+    }
+}
+
 fn interval(timeout: Duration) -> Duration {
     (timeout / 8).min(MAX_PROBE_INTERVAL)
 }
@@ -300,11 +303,8 @@ mod tests {
         let mut waited = (0..1000).map(|ticks| TICK * ticks);
         let found = waited.find(|&waited| {
             if watch.probe(pace, now + waited, TIMEOUT) {
-                watch.on_answer(
-                    watch.probes,
-                    (pace == Pace::Brisk, false),
-                    (now + waited, TIMEOUT),
-                );
+                let most = max_watched(pace == Pace::Brisk, TIMEOUT);
+                watch.on_answer(watch.probes, now + waited, most);
             }
             watch.rails[1].stuck_for(true) >= limit
         });
@@ -342,7 +342,7 @@ mod tests {
             watch.rails[1].post(8, true);
             watch.rails[1].hear();
             if watch.probe(Pace::Brisk, now, TIMEOUT) {
-                watch.on_answer(watch.probes, (true, false), (now, TIMEOUT));
+                watch.on_answer(watch.probes, now, max_watched(true, TIMEOUT));
             }
         }
         assert_eq!(watch.probes, 9);

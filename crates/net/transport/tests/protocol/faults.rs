@@ -212,6 +212,15 @@ fn a_stopped_peer_that_fills_a_shared_queue_gets_no_other_link_blamed() {
         }
         let is_blame = |event: &&Event| matches!(event, Event::RailLost(_));
         assert_eq!(rig.events(ours).iter().find(is_blame), None);
+
+        // Now time counts again.
+        rig.world.cut_rail(rig.nodes[running].host, 1, Cut::Both);
+        let ((recv, _target), _sent) = (rig.recv(other.1, 5000), rig.send(other.0, 5000));
+        (0..8).for_each(|_| rig.idle(TIMEOUT / 4));
+        match rig.failover {
+            true => assert_eq!(rig.test(recv), Ok(Some(vec![5000]))),
+            false => assert_eq!(fault(rig.test(recv)).0, Fault::RailDead),
+        }
     }
 }
 
