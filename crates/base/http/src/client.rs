@@ -11,14 +11,18 @@ use hyper::client::conn::http1;
 use hyper::header::{AUTHORIZATION, HOST};
 use hyper::{Request, StatusCode};
 use hyper_util::rt::TokioIo;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::{Authority, Token};
 
 const MAX_REPLY_BYTES: usize = 64 << 20;
+/// A host whose kernel answers nothing for this long is gone. That of a busy server still answers.
+const HOST_SILENCE: Duration = Duration::from_secs(3);
+const KEEPALIVE: Duration = Duration::from_secs(1);
 /// How much of a refusal is quoted.
 const QUOTED: usize = 200;
 
@@ -76,10 +80,9 @@ impl Client {
             .body(Empty::new())
             .expect("a path and an encoded query make a URI");
         let deadline = Instant::now() + limit;
-        let stream = timeout_at(deadline, TcpStream::connect(address)).await;
+        let stream = timeout(limit.min(HOST_SILENCE), connect(address)).await;
         let stream = stream.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
         let stream = stream.map_err(|error| Failure::Unreachable(address, error))?;
-        let _ = stream.set_nodelay(true);
         let fetch = async {
             let Some(authority) = &self.authority else {
                 return exchange(stream, request).await;
@@ -92,6 +95,16 @@ impl Client {
         };
         (timeout_at(deadline, fetch).await).unwrap_or(Err(Failure::Late(address, limit)))
     }
+}
+
+async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+    let stream = TcpStream::connect(address).await?;
+    let (socket, probes) = (SockRef::from(&stream), TcpKeepalive::new());
+    // These only save time, and some sandboxes lack them.
+    let _ = socket.set_tcp_nodelay(true);
+    let _ = socket.set_tcp_keepalive(&probes.with_time(KEEPALIVE).with_interval(KEEPALIVE));
+    let _ = socket.set_tcp_user_timeout(Some(HOST_SILENCE));
+    Ok(stream)
 }
 
 async fn exchange(
