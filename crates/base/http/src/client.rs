@@ -1,9 +1,9 @@
 //! Fetches one page over one connection.
 
-use std::error::Error as _;
-use std::io;
+use std::error::Error;
 use std::net::SocketAddr;
 use std::time::Duration;
+use std::{io, iter};
 
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
 use hyper::body::Bytes;
@@ -44,6 +44,9 @@ pub enum Failure {
     /// The connection was made, and the exchange was not over in time.
     #[error("{0} did not answer within {1:?}")]
     Late(SocketAddr, Duration),
+    /// The connection was made, and then not even the host's kernel answered.
+    #[error("its host stopped answering")]
+    Vanished,
     /// The handshake failed.
     #[error("TLS failed: {0}")]
     Tls(io::Error),
@@ -59,6 +62,18 @@ pub enum Failure {
     /// The reply is over the limit.
     #[error("its reply is larger than the limit of 64 MiB")]
     TooLarge,
+}
+
+impl Failure {
+    /// Itself, unless `error` comes of the kernel giving the connection up.
+    fn unless_vanished(self, error: &(dyn Error + 'static)) -> Self {
+        let causes = iter::successors(Some(error), |&error| error.source());
+        let mut causes = causes.filter_map(|cause| cause.downcast_ref::<io::Error>());
+        match causes.any(|cause| cause.kind() == io::ErrorKind::TimedOut) {
+            true => Self::Vanished,
+            false => self,
+        }
+    }
 }
 
 impl Client {
@@ -91,7 +106,11 @@ impl Client {
             let stream = authority
                 .connector()
                 .connect(name.map_err(Failure::Tls)?, stream);
-            exchange(stream.await.map_err(Failure::Tls)?, request).await
+            match stream.await {
+                Ok(stream) => exchange(stream, request).await,
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Failure::Vanished),
+                Err(error) => Err(Failure::Tls(error)),
+            }
         };
         (timeout_at(deadline, fetch).await).unwrap_or(Err(Failure::Late(address, limit)))
     }
@@ -112,11 +131,8 @@ async fn exchange(
     request: Request<Empty<Bytes>>,
 ) -> Result<Bytes, Failure> {
     let no_reply = |error: hyper::Error| {
-        Failure::NoReply(
-            error
-                .source()
-                .map_or_else(|| error.to_string(), ToString::to_string),
-        )
+        let why = error.source().unwrap_or(&error).to_string();
+        Failure::NoReply(why).unless_vanished(&error)
     };
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
         .await
@@ -130,7 +146,7 @@ async fn exchange(
         let body = match Limited::new(body, MAX_REPLY_BYTES).collect().await {
             Ok(body) => body.to_bytes(),
             Err(error) if error.is::<LengthLimitError>() => return Err(Failure::TooLarge),
-            Err(_) => return Err(Failure::Cut),
+            Err(error) => return Err(Failure::Cut.unless_vanished(&*error)),
         };
         if head.status != StatusCode::OK {
             let why = String::from_utf8_lossy(&body[..body.len().min(QUOTED)]);

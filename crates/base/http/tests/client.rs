@@ -41,18 +41,21 @@ fn a_host_that_has_vanished_is_not_waited_for() {
 }
 
 #[test]
-fn a_host_that_vanishes_with_the_request_is_not_waited_for() {
+fn a_host_that_vanishes_before_its_reply_has_ended_is_not_waited_for() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    thread::scope(|scope| {
-        let server = scope.spawn(|| {
-            let stream = take_request(&listener);
-            vanish((&stream).into());
-            stream
+    for begun in ["", "HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\nla"] {
+        thread::scope(|scope| {
+            let server = scope.spawn(|| {
+                let mut stream = take_request(&listener);
+                stream.write_all(begun.as_bytes()).unwrap();
+                vanish((&stream).into());
+                stream
+            });
+            let page = fetch(&listener);
+            assert!(matches!(page, Err(Failure::Vanished)), "{page:?}");
+            server.join().unwrap();
         });
-        let why = fetch(&listener).unwrap_err().to_string();
-        assert!(why.contains("timed out"), "{why}");
-        server.join().unwrap();
-    });
+    }
 }
 
 #[test]
