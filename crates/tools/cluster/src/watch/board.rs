@@ -179,7 +179,7 @@ mod tests {
         assert_eq!(standing, Vec::from_iter((4..100).step_by(2)));
     }
 
-    /// A round waits for the summaries of a host that has just vanished.
+    /// A round waits for the summaries of a busy agent.
     #[test]
     fn a_death_during_a_round_that_outlasts_the_linger_is_still_a_finding() {
         let mut rig = Rig::new();

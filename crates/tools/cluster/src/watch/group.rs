@@ -115,8 +115,8 @@ impl Group {
         let before = self.ranks.remove(&pulse.process);
         let ago = Duration::try_from_secs_f64(pulse.silent).unwrap_or_default();
         let (last_heard, expiry) = match &before {
-            // A round that ran long must not use up the time of a rank that it did not see stop.
-            Some(before) if !sign.runs() && before.sign.runs() => {
+            // A round that ran long must not use up the time of a rank that ended during it.
+            Some(before) if sign == Sign::Ended && before.sign.runs() => {
                 let in_time = now + self.rules.linger.saturating_sub(ROUND);
                 (before.heard, before.expiry.max(in_time))
             }
