@@ -47,6 +47,11 @@ impl Link {
 }
 
 impl Links {
+    /// Whether this end is able and willing, on a link with so many rails.
+    pub(super) fn can_fail_over(&self, rails: u8) -> bool {
+        self.config.failover && self.caps.renews_endpoints && rails > 1
+    }
+
     /// Takes the failure of an operation. If the cause has a rail and the link fails over, only
     /// that rail is left.
     #[cold]
@@ -84,12 +89,13 @@ impl Links {
     /// Does what time calls for, on a link that is up and has its peer's hello.
     pub(super) fn check_rails(&mut self, key: Key, events: &mut Emitter) {
         self.tend(key, events);
+        let can_crowd = !self.caps.port_per_peer && self.can_fail_over(self.caps.rails);
         let link = &mut self.links[key];
         let unsent = link.home_route().filter(|_| link.has_unsent_packets());
         for (rail, traffic) in (0..).zip(&mut link.watch.rails) {
             traffic.set_unsent(unsent.is_some_and(|route| route.rail == rail));
         }
-        let pace = link.pace(self.config.failover && !self.caps.port_per_peer);
+        let pace = link.pace(can_crowd);
         link.has_changed |= link.watch.probe(pace, self.now, self.config.timeout);
         link.shares.review(link.rails_in_use(), self.now);
         self.send_status(key);

@@ -60,7 +60,7 @@ impl Links {
 
     fn new_link(&mut self, to: u64, identity: Identity, theirs: u8) -> Result<Key, FabricError> {
         let (rails, now) = (self.caps.rails.min(theirs), self.now);
-        let fails_over = self.config.failover && self.caps.renews_endpoints && rails > 1;
+        let fails_over = self.can_fail_over(rails);
         let scratch = fails_over.then(|| self.scratch(rails)).transpose()?;
         let port = self.port_for_link()?;
         let (inbox_rail, window) = self.reserve_inbox(port, rails)?;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use fabtrace_fabric::MAX_RAILS;
 
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// A link that fails over probes this often, once the peer's packets stop confirming a rail's work.
+/// The time between probes at a brisk pace, while the peer's packets do not confirm a rail's work.
 const BRISK_INTERVAL: Duration = Duration::from_millis(100);
 /// A peer that has owed an answer for this long may be stopped.
 const ABSENCE: Duration = Duration::from_millis(300);
