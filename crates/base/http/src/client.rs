@@ -64,18 +64,6 @@ pub enum Failure {
     TooLarge,
 }
 
-impl Failure {
-    /// Itself, unless `error` comes of the kernel giving the connection up.
-    fn unless_vanished(self, error: &(dyn Error + 'static)) -> Self {
-        let causes = iter::successors(Some(error), |&error| error.source());
-        let mut causes = causes.filter_map(|cause| cause.downcast_ref::<io::Error>());
-        match causes.any(|cause| cause.kind() == io::ErrorKind::TimedOut) {
-            true => Self::Vanished,
-            false => self,
-        }
-    }
-}
-
 impl Client {
     /// Fetches `path` with `query` from `address`, whose certificate must be for `name`.
     pub async fn get(
@@ -108,7 +96,7 @@ impl Client {
                 .connect(name.map_err(Failure::Tls)?, stream);
             match stream.await {
                 Ok(stream) => exchange(stream, request).await,
-                Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(Failure::Vanished),
+                Err(error) if has_vanished(&error) => Err(Failure::Vanished),
                 Err(error) => Err(Failure::Tls(error)),
             }
         };
@@ -126,13 +114,20 @@ async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
+/// Whether `error` comes of the kernel giving the connection up.
+fn has_vanished(error: &(dyn Error + 'static)) -> bool {
+    iter::successors(Some(error), |&error| error.source())
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::TimedOut)
+}
+
 async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     request: Request<Empty<Bytes>>,
 ) -> Result<Bytes, Failure> {
-    let no_reply = |error: hyper::Error| {
-        let why = error.source().unwrap_or(&error).to_string();
-        Failure::NoReply(why).unless_vanished(&error)
+    let no_reply = |error: hyper::Error| match has_vanished(&error) {
+        true => Failure::Vanished,
+        false => Failure::NoReply(error.source().unwrap_or(&error).to_string()),
     };
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream))
         .await
@@ -146,7 +141,8 @@ async fn exchange(
         let body = match Limited::new(body, MAX_REPLY_BYTES).collect().await {
             Ok(body) => body.to_bytes(),
             Err(error) if error.is::<LengthLimitError>() => return Err(Failure::TooLarge),
-            Err(error) => return Err(Failure::Cut.unless_vanished(&*error)),
+            Err(error) if has_vanished(&*error) => return Err(Failure::Vanished),
+            Err(_) => return Err(Failure::Cut),
         };
         if head.status != StatusCode::OK {
             let why = String::from_utf8_lossy(&body[..body.len().min(QUOTED)]);
