@@ -107,7 +107,8 @@ fn every_byte_is_exact_while_rails_die_and_return_at_any_step() {
         }
         let ends = rig.connect_all(&[(0, 1), (1, 0), (1, 2), (2, 0), (2, 2)]);
         rig.idle(Duration::from_millis(200));
-        let mut streams = Vec::from_iter(ends.into_iter().map(|ends| Stream::new(rig, ends, 10)));
+        let stream = |ends| Stream::new(rig, ends, 10).with_optional_receives();
+        let mut streams = Vec::from_iter(ends.into_iter().map(stream));
         let mut last_reset = rig.now;
         for _ in 0..16 {
             let (node, rail) = (rig.rng.usize(..3), rig.rng.u8(..rails));

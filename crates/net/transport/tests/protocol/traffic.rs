@@ -32,6 +32,7 @@ pub(crate) struct Stream {
     sending: VecDeque<(Ticket, usize)>,
     receiving: VecDeque<(Ticket, Vec<usize>)>,
     pace: [f32; 2],
+    has_optional: bool,
 }
 
 impl Stream {
@@ -98,7 +99,15 @@ impl Stream {
             sending: VecDeque::new(),
             receiving: VecDeque::new(),
             pace,
+            has_optional: false,
         }
+    }
+
+    /// Makes half of the receives optional. Their bytes are checked like any others, so the link
+    /// must be one that fails over, where no receive ends early.
+    pub(crate) fn with_optional_receives(mut self) -> Self {
+        self.has_optional = true;
+        self
     }
 
     pub(crate) fn is_done(&self, rig: &Rig) -> bool {
@@ -145,7 +154,8 @@ impl Stream {
                 target.post(target.memory.size(), *tag)
             };
             let posts: Vec<_> = group.iter().map(post).collect();
-            let Some(ticket) = rig.try_recv(self.ends.1, &posts, false)? else {
+            let optional = self.has_optional && rig.rng.bool();
+            let Some(ticket) = rig.try_recv(self.ends.1, &posts, optional)? else {
                 break;
             };
             self.receiving
