@@ -6,7 +6,7 @@
 // and size, and exits 0 only if those are exact.
 //
 //   nvcc -O2 nccl_compare.c -o nccl_compare
-//   ./nccl_compare [-r ROUNDS] [-s SIZE,...] [-c COLLECTIVE,...] [-p CPU,CPU,CPU,CPU] LIBNCCL 'NAME VAR=VALUE ...' ...
+//   ./nccl_compare [-r ROUNDS] [-s SIZE,...] [-c COLLECTIVE,...] [-p CPU,CPU,CPU,CPU] [-k FOLDER] LIBNCCL 'NAME VAR=VALUE ...' ...
 //
 // The collectives are all_reduce, which is the default, all_gather, reduce_scatter, all_to_all and
 // send_recv. A size is that of the larger buffer. The variant 'NAME FLOOR=N' moves the same bytes
@@ -17,6 +17,9 @@
 // divided by the first variant's in the same round. Name one variant twice to see the error of that.
 // Last come the CPU seconds of all but the launching threads, for each GB that the ranks sent.
 // libfabric is shared, so its FI_ variables come from the environment.
+//
+// -k keeps in FOLDER what a profile needs: the plugins' copies, and the file `turns`. Each of its lines
+// has a turn's start and end by CLOCK_MONOTONIC, in µs, then its collective, size, variant and count.
 #define _GNU_SOURCE
 #include <cuda_runtime.h>
 #include <dirent.h>
@@ -54,7 +57,7 @@ static const char *const NAMES[COLLECTIVES] = {"all_reduce", "all_gather", "redu
 typedef struct { Collective collective; long size; } Test;
 typedef struct { int id, *in, *out, *host; cudaStream_t stream; clockid_t clock; } Rank;
 typedef struct { Rank *rank; void *lib; ncclUniqueId job; ncclComm_t solo, comm; Floor floor; } End;
-typedef struct { double us, cpu_us; } Cost;
+typedef struct { double us, cpu_us; long count; } Cost;
 typedef struct { const char *name; End ends[2]; double us[MAX_ROUNDS], cpu_us[MAX_ROUNDS]; } Variant;
 
 static Rank ranks[2] = {{.id = 0}, {.id = 1}};
@@ -63,6 +66,8 @@ static long sizes[MAX_LIST] = {8, 64, 4 << 10, 64 << 10, 1 << 20, 8 << 20, MAX_B
 static Collective collectives[MAX_LIST] = {ALL_REDUCE};
 static int variant_count, size_count = 7, collective_count = 1, cpu_count, rounds = 21, turn_is_over;
 static pthread_barrier_t both;
+static const char *kept;
+static FILE *turns;
 
 // The CPU time of every thread but the two that launch.
 static double cpu_us(void) { return read_us(CLOCK_PROCESS_CPUTIME_ID) - read_us(ranks[0].clock) - read_us(ranks[1].clock); }
@@ -132,14 +137,21 @@ static int expected(Test test, int rank, long i) {
 }
 
 // A name under which the loader takes the file for a library that it has not seen.
-static char *private_copy(const char *path) {
-  int from = open(path, O_RDONLY), to = memfd_create("copy", 0);
+// It is in `folder`, or in memory if there is none.
+static char *private_copy(const char *path, const char *folder) {
+  char *name;
+  int from = open(path, O_RDONLY), to;
   if (from < 0) perror(path);
+  if (folder) {
+    OK(asprintf(&name, "%s/plugin-XXXXXX", folder) < 0);
+    to = mkstemp(name);
+  } else {
+    to = memfd_create(basename(path), 0);
+    OK(asprintf(&name, "/proc/self/fd/%d", to) < 0);
+  }
   OK(from < 0 || to < 0);
   while (sendfile(to, from, NULL, 1 << 30) > 0) {}
   close(from);
-  char *name;
-  OK(asprintf(&name, "/proc/self/fd/%d", to) < 0);
   return name;
 }
 
@@ -197,12 +209,12 @@ static void prepare(Variant *variant, char *words, const char *nccl) {
     }
     before[count] = getenv(name) ? strdup(getenv(name)) : NULL;
     int is_plugin = (!strcmp(name, "NCCL_NET_PLUGIN") || !strcmp(name, "NCCL_PROFILER_PLUGIN")) && word[0] == '/';
-    setenv(names[count++] = name, is_plugin ? private_copy(word) : word, 1);
+    setenv(names[count++] = name, is_plugin ? private_copy(word, kept) : word, 1);
   }
   for (int rank = 0; rank < 2; rank++) {
     End *end = &ends[rank];
     end->rank = &ranks[rank];
-    OK(!(end->lib = dlopen(private_copy(nccl), RTLD_NOW | RTLD_LOCAL)));
+    OK(!(end->lib = dlopen(private_copy(nccl, NULL), RTLD_NOW | RTLD_LOCAL)));
     // A one-rank communicator fixes the host id for this copy.
     setenv("NCCL_HOSTID", rank ? "host1" : "host0", 1);
     OK(NCCL(end, ncclGetUniqueId)(&end->job));
@@ -223,7 +235,7 @@ static Cost take_floor_turn(End *end, Test test) {
   pthread_barrier_wait(&both);
   double cpu = cpu_us(), us = floor_time(&end->floor, step_bytes(test), steps(test) * count);
   pthread_barrier_wait(&both);
-  return (Cost){us / count, (cpu_us() - cpu) / count};
+  return (Cost){us / count, (cpu_us() - cpu) / count, count};
 }
 
 // The median time of one collective over a turn. The first batch only wakes the variant's threads.
@@ -235,13 +247,15 @@ static Cost take_turn(Rank *r, End *end, Test test) {
     pthread_barrier_wait(&both);
     if (r->id == 0) turn_is_over = done == MAX_BATCHES || (done >= 3 && now_us() - began >= TURN_US);
     pthread_barrier_wait(&both);
-    if (turn_is_over) return (Cost){quantile(each, done, 0.5), (cpu_us() - cpu) / (batch * (done + 1))};
+    if (turn_is_over) break;
     double start = now_us();
     for (int i = 0; i < batch; i++) launch(end, test);
     OK(cudaStreamSynchronize(r->stream));
     if (done >= 0) each[done] = (now_us() - start) / batch;
     done++;
   }
+  long count = batch * (done + 1);
+  return (Cost){quantile(each, done, 0.5), (cpu_us() - cpu) / count, count};
 }
 
 static void check(Rank *r, End *end, Test test) {
@@ -277,8 +291,11 @@ static void compare(Rank *r, Test test, unsigned *seed) {
       // The last variant's threads finish their work.
       usleep(REST_US);
       Variant *variant = &variants[order[v]];
+      double began = now_us();
       Cost cost = take_turn(r, &variant->ends[r->id], test);
-      if (r->id == 0) variant->us[round] = cost.us, variant->cpu_us[round] = cost.cpu_us;
+      if (r->id != 0) continue;
+      variant->us[round] = cost.us, variant->cpu_us[round] = cost.cpu_us;
+      if (turns) fprintf(turns, "%.0f %.0f %s %ld %s %ld\n", began, now_us(), NAMES[test.collective], test.size, variant->name, cost.count);
     }
   }
   if (r->id == 0) report(test);
@@ -287,6 +304,7 @@ static void compare(Rank *r, Test test, unsigned *seed) {
 
 static void *run(void *arg) {
   Rank *r = arg;
+  OK(pthread_setname_np(pthread_self(), "launcher"));
   if (cpu_count) pin(0, cpus[r->id]);
   OK(pthread_getcpuclockid(pthread_self(), &r->clock));
   pthread_barrier_wait(&both);
@@ -300,19 +318,25 @@ static void *run(void *arg) {
 
 int main(int argc, char **argv) {
   int is_valid = 1;
-  for (int option; (option = getopt(argc, argv, "r:s:c:p:")) != -1;) {
+  for (int option; (option = getopt(argc, argv, "r:s:c:p:k:")) != -1;) {
     if (option == 'r') rounds = atoi(optarg);
     else if (option == 's') size_count = parse_list(optarg, sizes);
     else if (option == 'c') is_valid &= (collective_count = parse_collectives(optarg)) > 0;
     else if (option == 'p') is_valid &= (cpu_count = parse_list(optarg, cpus)) == 4;
+    else if (option == 'k') kept = optarg;
     else is_valid = 0;
   }
   variant_count = argc - optind - 1;
   for (int s = 0; s < size_count; s++) is_valid &= sizes[s] >= 8 && sizes[s] % 8 == 0 && sizes[s] <= MAX_BYTES;
   if (!is_valid || variant_count < 1 || variant_count > MAX_LIST || rounds < 1 || rounds > MAX_ROUNDS) {
-    fprintf(stderr, "usage: %s [-r ROUNDS] [-s SIZE,...] [-c COLLECTIVE,...] [-p CPU,CPU,CPU,CPU] LIBNCCL 'NAME VAR=VALUE ...' ...\n"
+    fprintf(stderr, "usage: %s [-r ROUNDS] [-s SIZE,...] [-c COLLECTIVE,...] [-p CPU,CPU,CPU,CPU] [-k FOLDER] LIBNCCL 'NAME VAR=VALUE ...' ...\n"
             "with up to %d rounds, %d variants, and sizes that are multiples of 8 up to %d bytes\n", argv[0], MAX_ROUNDS, MAX_LIST, MAX_BYTES);
     return 2;
+  }
+  if (kept) {
+    char *path;
+    OK(asprintf(&path, "%s/turns", kept) < 0);
+    if (!(turns = fopen(path, "w"))) return perror(path), 2;
   }
   alarm(60 + variant_count * (30 + collective_count * size_count * rounds / 4));
   setenv("NCCL_SOCKET_IFNAME", "lo", 1);

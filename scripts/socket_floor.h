@@ -60,6 +60,7 @@ static long floor_move(Lane *lane, int is_send, long at, long end) {
 
 static void *floor_lane(void *arg) {
   Lane *lane = arg;
+  OK(pthread_setname_np(pthread_self(), "floor"));
   for (long step = 1, sent = 0, received = 0; step <= lane->steps; step++) {
     for (long end = step * lane->bytes; sent < end || received < end;) {
       sent = floor_move(lane, 1, sent, end);
