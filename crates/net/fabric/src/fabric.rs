@@ -103,7 +103,8 @@ pub enum FirstRail {
     Equal,
     /// It has a segment only of messages that are spread over [`MAX_RAILS`] rails.
     Spared,
-    /// The same, and that segment is half as long as the others.
+    /// That segment is half as long as the others. It also takes a smaller message's segment that
+    /// finds each other rail busy with one.
     Halved,
 }
 

@@ -41,6 +41,7 @@ pub(crate) struct Scene {
     pub(crate) ranks: Vec<Rank>,
     pub(crate) profiler: bool,
     pub(crate) graph: bool,
+    pub(crate) rails: u8,
     /// The extra time that a segment takes, by sender, receiver and rail.
     pub(crate) delays: BTreeMap<(usize, usize, u8), u64>,
     pub(crate) next_id: u64,
@@ -89,6 +90,7 @@ impl Scene {
             ranks: (0..ranks).map(rank).collect(),
             profiler: true,
             graph: false,
+            rails: 2,
             delays: BTreeMap::new(),
             next_id: job << 32,
             sends: BTreeMap::new(),
@@ -128,7 +130,7 @@ impl Scene {
             self.ranks[who].emit(ConnOpen {
                 conn,
                 direction,
-                rails: 2,
+                rails: self.rails,
                 peer_process: peer.process,
                 peer_pid: peer.pid,
                 peer_rank: peer.rank,
@@ -210,7 +212,7 @@ impl Scene {
                 }
                 .into(),
             );
-            for rail in 0..2 {
+            for rail in 0..self.rails {
                 emit(
                     from,
                     left,
@@ -250,7 +252,8 @@ impl Scene {
                     emit(to, left + TRANSIT + delay(rail), landed.into());
                 }
             }
-            let (bytes, slowest) = (2 * bytes, delay(0).max(delay(1)));
+            let bytes = u64::from(self.rails) * bytes;
+            let slowest = (0..self.rails).map(delay).fold(0, u64::max);
             emit(
                 from,
                 left,

@@ -1,7 +1,7 @@
 //! Jobs that run, but slowly.
 
 use fabtrace_sink::Event;
-use fabtrace_sink::event::PollGap;
+use fabtrace_sink::event::{PollGap, Rail};
 
 use crate::scene::SECOND;
 use crate::*;
@@ -142,6 +142,41 @@ fn a_first_rail_with_half_a_share_is_not_called_slow() {
         }
     }
     assert_healthy(&scene.diagnose());
+}
+
+/// Two ranks train over these NICs, and the rails in `late` take longer both ways.
+fn train_on(nics: [&str; 4], late: &[u8]) -> Report {
+    let ways = late.iter().flat_map(|&rail| [(0, 1, rail), (1, 0, rail)]);
+    let mut scene = Scene {
+        rails: 4,
+        delays: ways.map(|way| (way, 15 * MS)).collect(),
+        ..Scene::new(1, 2, 1)
+    };
+    for rank in &mut scene.ranks {
+        for (rail, nic) in (0..).zip(nics) {
+            rank.emit(Rail {
+                rail,
+                name: nic.into(),
+                provider: "tcp".into(),
+                ..Rail::default()
+            });
+        }
+    }
+    train_with(scene, |_, _| {})
+}
+
+/// It takes small messages only while they can leave at once, and the others take all that queue.
+#[test]
+fn rails_of_one_nic_are_not_measured_by_the_first() {
+    assert_healthy(&train_on(["eth0"; 4], &[1, 2, 3]));
+    for (nics, late) in [
+        (["eth0"; 4], &[0][..]),
+        (["eth0"; 4], &[1, 2]),
+        (["eth0", "eth1", "eth2", "eth3"], &[1, 2, 3]),
+    ] {
+        let kinds = Vec::from_iter(train_on(nics, late).findings.iter().map(|it| it.kind));
+        assert!(kinds.contains(&Kind::SlowRail), "{nics:?}, {late:?}");
+    }
 }
 
 #[test]

@@ -46,6 +46,10 @@ const TRIAL_LIMIT: Duration = Duration::from_secs(30);
 const FIRST_TERM: Duration = Duration::from_secs(10);
 const MAX_TERM: Duration = Duration::from_secs(160);
 
+/// The operations under way on each rail, when the first may step in. A segment would otherwise
+/// wait for a whole other one. Under a longer queue the caller is needed to keep that queue fed.
+const OTHERS_JUST_FULL: [u32; MAX_RAILS] = [0, 1, 1, 1];
+
 /// Some of a link's rails.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct RailSet(u8);
@@ -206,23 +210,32 @@ impl Shares {
         Some(rail)
     }
 
+    /// `pending` counts the operations that are under way on each rail.
     #[inline]
-    pub(super) fn cut(&mut self, size: usize, mut rails: RailSet) -> Cut {
+    pub(super) fn cut(
+        &mut self,
+        size: usize,
+        mut rails: RailSet,
+        pending: [u32; MAX_RAILS],
+    ) -> Cut {
         if !matches!(self.mode, Mode::Equal { .. }) && rails == self.balance.rails && size > 0 {
             return self.cut_unequally(size);
         }
         let ranges = stripe::segments(size, rails.len().max(1).into(), self.min_stripe);
         // With fewer rails the first is too large a share of them.
         let has_all = usize::from(rails.len()) == MAX_RAILS;
+        let mut first = None;
         match self.first_rail {
             _ if !has_all => {}
             FirstRail::Spared | FirstRail::Halved if ranges.len() < MAX_RAILS => {
-                rails = rails.without(0);
+                let steps_in = self.first_rail == FirstRail::Halved && pending == OTHERS_JUST_FULL;
+                (first, rails) = (steps_in.then_some(0), rails.without(0));
             }
             FirstRail::Halved => return self.cut_halving_first(size),
             FirstRail::Spared | FirstRail::Equal => {}
         }
-        ranges.map(|range| (self.pick(rails), range)).collect()
+        let mut next_rail = || first.take().or_else(|| self.pick(rails));
+        ranges.map(|range| (next_rail(), range)).collect()
     }
 
     /// For a message that is large enough for every rail.

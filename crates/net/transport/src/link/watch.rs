@@ -84,6 +84,11 @@ pub(super) struct Traffic {
 }
 
 impl Traffic {
+    #[inline]
+    pub(super) fn pending(&self) -> u32 {
+        self.pending
+    }
+
     /// Notes an operation to the peer, from when it is queued.
     #[inline]
     pub(super) fn begin(&mut self) {

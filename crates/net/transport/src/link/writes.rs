@@ -11,6 +11,7 @@ use fabtrace_fabric::{Buffer, MAX_RAILS, Refusal, RegionId, Remote, Write};
 use fabtrace_sink::event::{Outcome, WriteSegmentComplete, WriteSegmentStart};
 
 use super::outbox::Waiter;
+use super::watch::Traffic;
 use super::{Links, Names, News, Op, Owner, stripe};
 use crate::Key;
 use crate::error::Cause;
@@ -131,7 +132,8 @@ impl Links {
         events: &mut Emitter,
     ) -> (Key, bool) {
         let (link, size) = (&mut self.links[key], source.map_or(0, |it| it.0.len()));
-        let cut = link.shares.cut(size, link.rails_in_use());
+        let pending = link.watch.rails.each_ref().map(Traffic::pending);
+        let cut = link.shares.cut(size, link.rails_in_use(), pending);
         let segments = cut.iter().map(|(_, range)| Segment {
             start: range.start,
             len: range.len(),

@@ -271,6 +271,28 @@ fn smaller_messages_take_the_rails_in_turn_unless_the_first_is_spared() {
 }
 
 #[test]
+fn a_halved_first_rail_takes_the_fourth_message_of_a_burst() {
+    each_world(1, |rig| {
+        if rig.profile.first_rail != FirstRail::Halved {
+            return;
+        }
+        let (sender, receiver) = rig.pair(4);
+        let recvs = [(); 5].map(|()| rig.recv(receiver, STRIPE));
+        rig.idle(Duration::from_secs(1));
+        let sends = [(); 5].map(|()| rig.send(sender, STRIPE));
+        for ((send, source), (recv, target)) in sends.into_iter().zip(recvs) {
+            assert_eq!(rig.wait(send), rig.wait(recv));
+            assert_eq!(target.memory.read(), source.memory.read());
+        }
+        let rails = rig.events(0).into_iter().filter_map(|event| match event {
+            Event::WriteSegmentStart(e) => Some(e.rail),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(rails), [1, 2, 3, 0, 1]);
+    });
+}
+
+#[test]
 fn a_small_send_finishes_before_its_receive_is_posted() {
     each_world(2, |rig| {
         let (sender, receiver) = rig.pair(1);

@@ -5,6 +5,8 @@
 
 use std::collections::BTreeMap;
 
+use fabtrace_records::MAX_RAILS;
+
 use super::paths::{Path, Transfer, Transits};
 use crate::job::Job;
 use crate::{Seconds, stats};
@@ -139,7 +141,8 @@ fn with_siblings(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
         .chunk_by(|a, b| group(a) == group(b))
         .filter(|rails| rails.len() > 1)
     {
-        let best = stats::least(rails, |rail| rail.median).unwrap_or(&rails[0]);
+        let fair = rails.iter().filter(|rail| !skips_queues(job, rail.path));
+        let best = stats::least(fair, |rail| rail.median).unwrap_or(&rails[0]);
         comparisons.extend(rails.iter().map(|rail| {
             // On tcp one thread may copy the segments of a message one after another.
             let bytes = 2f64.powi(rail.class as i32);
@@ -182,6 +185,15 @@ fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
         }));
     }
     comparisons
+}
+
+/// Whether it is the first of four rails of one interface. That one may take a message only while
+/// the others' queues are short, so it says nothing of how long they should take.
+fn skips_queues(job: &Job, path: Path) -> bool {
+    let nic = |rail| Some(job[path.from.0].rail(path.from.1, rail)?.name);
+    path.rail == Some(0)
+        && card_speed(job, path).is_none()
+        && nic(0).is_some_and(|first| (1..MAX_RAILS as u8).all(|rail| nic(rail) == Some(first)))
 }
 
 /// Bytes a second, if a card moves the path's data and not a thread.

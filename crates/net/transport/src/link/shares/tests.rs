@@ -3,6 +3,7 @@ use std::collections::VecDeque;
 use super::*;
 
 const SIZE: usize = 1 << 20;
+const IDLE: [u32; MAX_RAILS] = [0; _];
 
 const TICK: Duration = Duration::from_millis(25);
 
@@ -57,7 +58,7 @@ impl Model {
         let (began, rails) = (self.now, RailSet::of(self.speeds.iter().map(|_| true)));
         let mut bytes = 0;
         while self.now < began + time {
-            let mut cut = self.shares.cut(SIZE, rails);
+            let mut cut = self.shares.cut(SIZE, rails, IDLE);
             cut.sort_by_key(|segment| segment.0);
             let send =
                 |(rail, range): (Option<u8>, Range<_>)| self.send(rail.unwrap(), range.len());
@@ -262,7 +263,7 @@ fn unequal_segments_tile_a_message_and_fit_their_immediates() {
 fn a_halved_first_rail_has_half_a_share_but_no_less_than_the_least() {
     let mut shares = Shares::new(128 << 10, FirstRail::Halved);
     for (kib, lens) in [(512, [128; 4]), (1792, [256, 512, 512, 512])] {
-        let (cut, mut end) = (shares.cut(kib << 10, RailSet(0b1111)), 0);
+        let (cut, mut end) = (shares.cut(kib << 10, RailSet(0b1111), IDLE), 0);
         let expected = (0..).zip(lens).map(|(rail, kib)| {
             end += kib << 10;
             (Some(rail), end - (kib << 10)..end)
@@ -275,9 +276,23 @@ fn a_halved_first_rail_has_half_a_share_but_no_less_than_the_least() {
 fn a_spared_first_rail_has_a_full_share_of_only_the_largest_messages() {
     let mut shares = Shares::new(128 << 10, FirstRail::Spared);
     let mut cut = |kib: usize| {
-        let cut = shares.cut(kib << 10, RailSet(0b1111)).into_iter();
+        let cut = shares.cut(kib << 10, RailSet(0b1111), IDLE).into_iter();
         Vec::from_iter(cut.map(|(rail, range)| (rail.unwrap(), range.len() >> 10)))
     };
     assert_eq!(cut(384), [(1, 128), (2, 128), (3, 128)]);
     assert_eq!(cut(1024), [(0, 256), (1, 256), (2, 256), (3, 256)]);
+}
+
+#[test]
+fn a_halved_first_rail_steps_in_only_while_each_other_has_one_segment() {
+    let rails = |first_rail, kib: usize, pending| {
+        let cut = Shares::new(128 << 10, first_rail).cut(kib << 10, RailSet(0b1111), pending);
+        Vec::from_iter(cut.into_iter().map(|(rail, _)| rail.unwrap()))
+    };
+    assert_eq!(rails(FirstRail::Halved, 128, [0, 1, 1, 1]), [0]);
+    assert_eq!(rails(FirstRail::Halved, 256, [0, 1, 1, 1]), [0, 1]);
+    assert_eq!(rails(FirstRail::Spared, 128, [0, 1, 1, 1]), [1]);
+    for pending in [IDLE, [0, 1, 0, 1], [0, 2, 1, 1], [1, 1, 1, 1]] {
+        assert_eq!(rails(FirstRail::Halved, 128, pending), [1], "{pending:?}");
+    }
 }
