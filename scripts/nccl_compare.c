@@ -1,9 +1,9 @@
 // Compares settings or transports under real NCCL, side by side in one process.
 //
 // Separate runs of nccl_pair.c differ by a fifth, which hides a cost of a few percent. Here each
-// variant gets two private copies of libnccl and one of its plugin, and the variants take turns of
-// 40 ms in a shuffled order, on the same CPUs and buffers. It checks one result for each variant
-// and size, and exits 0 only if those are exact.
+// rank of each variant gets private copies of libnccl and the plugin, as if it were a process. The
+// variants take turns of 40 ms in a shuffled order, on the same CPUs and buffers. It checks one
+// result for each variant and size, and exits 0 only if those are exact.
 //
 //   nvcc -O2 nccl_compare.c -o nccl_compare
 //   ./nccl_compare [-r ROUNDS] [-s SIZE,...] [-c COLLECTIVE,...] [-p CPU,CPU,CPU,CPU] [-k FOLDER] LIBNCCL 'NAME VAR=VALUE ...' ...
@@ -195,7 +195,7 @@ static void *join_job(void *arg) {
 
 // NCCL and the plugins read their variables by the end of the first collectives.
 static void prepare(Variant *variant, char *words, const char *nccl) {
-  char *names[4 * MAX_LIST], *before[4 * MAX_LIST];
+  char *names[4 * MAX_LIST], *values[4 * MAX_LIST], *before[4 * MAX_LIST];
   int count = 0;
   variant->name = strsep(&words, " ");
   End *ends = variant->ends;
@@ -208,12 +208,15 @@ static void prepare(Variant *variant, char *words, const char *nccl) {
       _exit(2);
     }
     before[count] = getenv(name) ? strdup(getenv(name)) : NULL;
-    int is_plugin = (!strcmp(name, "NCCL_NET_PLUGIN") || !strcmp(name, "NCCL_PROFILER_PLUGIN")) && word[0] == '/';
-    setenv(names[count++] = name, is_plugin ? private_copy(word, kept) : word, 1);
+    names[count] = name, values[count++] = word;
   }
   for (int rank = 0; rank < 2; rank++) {
     End *end = &ends[rank];
     end->rank = &ranks[rank];
+    for (int i = 0; i < count; i++) {
+      int is_plugin = (!strcmp(names[i], "NCCL_NET_PLUGIN") || !strcmp(names[i], "NCCL_PROFILER_PLUGIN")) && values[i][0] == '/';
+      setenv(names[i], is_plugin ? private_copy(values[i], kept) : values[i], 1);
+    }
     OK(!(end->lib = dlopen(private_copy(nccl, NULL), RTLD_NOW | RTLD_LOCAL)));
     // A one-rank communicator fixes the host id for this copy.
     setenv("NCCL_HOSTID", rank ? "host1" : "host0", 1);
