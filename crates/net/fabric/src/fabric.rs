@@ -87,6 +87,8 @@ pub struct Caps {
     pub writes_outlive_sender: bool,
     /// Whether a packet takes the CPU microseconds at each end, so that it pays to send fewer.
     pub costly_packets: bool,
+    /// Whether a poll copies data itself, and so may take hundreds of microseconds.
+    pub polls_copy: bool,
     /// How much of the writes the first rail had better carry.
     pub first_rail: FirstRail,
     /// Whether the keys of registrations outlive an endpoint, which [`Fabric::renew_endpoint`] needs.

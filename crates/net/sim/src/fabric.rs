@@ -111,6 +111,7 @@ impl Fabric for SimFabric {
             passive_target: profile.passive_target,
             writes_outlive_sender: profile.completes_early,
             costly_packets: profile.costly_packets,
+            polls_copy: profile.costly_packets,
             first_rail: profile.first_rail,
             renews_endpoints: true,
             renews_regions: profile.regions_on_port,

@@ -83,6 +83,7 @@ impl Fabric for NullFabric {
             passive_target: false,
             writes_outlive_sender: false,
             costly_packets: false,
+            polls_copy: false,
             first_rail: FirstRail::Equal,
             renews_endpoints: false,
             renews_regions: false,

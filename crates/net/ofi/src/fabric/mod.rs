@@ -100,6 +100,7 @@ impl OfiFabric {
             passive_target: profile.passive_target(),
             writes_outlive_sender: profile.quirks.is_tcp(),
             costly_packets: profile.quirks.is_tcp(),
+            polls_copy: profile.quirks.is_tcp(),
             first_rail: FirstRail::Equal,
             renews_endpoints: infos.iter().all(Info::keys_outlive_endpoints),
             renews_regions: regions.are_made_again(),

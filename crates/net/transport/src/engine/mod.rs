@@ -6,6 +6,7 @@ mod flush;
 mod memory;
 mod news;
 mod recv;
+mod respite;
 mod send;
 mod stall;
 mod supply;
@@ -22,6 +23,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::connect::Listener;
 use self::memory::Registration;
+use self::respite::Respite;
 use self::stall::SetUp;
 use self::supply::Supply;
 use crate::conn::Conn;
@@ -124,6 +126,8 @@ pub struct Engine {
     polled_ns: u64,
     /// Whether a write was asked for or begun since no request was open.
     writing: bool,
+    /// `None` where polls are always short.
+    respite: Option<Respite>,
 }
 
 impl Engine {
@@ -135,6 +139,7 @@ impl Engine {
         events: Emitter,
     ) -> Self {
         let regions = Regions::new(config.cache_regions, fabric.caps());
+        let respite = fabric.caps().polls_copy.then(Respite::default);
         let links = Links::new(config.clone(), fabric, lifelines);
         let seed = |part: u32| config.seed.rotate_left(7 * part);
         Self {
@@ -160,12 +165,13 @@ impl Engine {
             held: Slab::new(0),
             polled_ns: 0,
             writing: false,
+            respite,
             config,
         }
     }
 
     /// Polls unless `request` has finished, and then appends its buffers to `out` if it has.
-    /// A finished request is forgotten.
+    /// A finished request is forgotten. Just after a large receive, a few tests may not poll.
     #[inline]
     pub fn test(
         &mut self,
@@ -173,6 +179,9 @@ impl Engine {
         out: &mut ArrayVec<Finished, MAX_GROUP>,
     ) -> Result<bool, Error> {
         if !self.has_finished(request)? {
+            if (self.respite.as_mut()).is_some_and(|respite| respite.covers(request)) {
+                return Ok(false);
+            }
             self.poll_watched();
             if !self.has_finished(request)? {
                 return Ok(false);
@@ -188,6 +197,7 @@ impl Engine {
         }
         if self.sends.len() + self.recvs.len() == 0 {
             self.polled_ns = 0;
+            self.respite.iter_mut().for_each(Respite::end);
             if std::mem::take(&mut self.writing) {
                 self.links.fabric().expect_no_writes();
             }

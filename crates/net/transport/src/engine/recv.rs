@@ -340,6 +340,7 @@ impl Engine {
                 size: recv.size,
                 cookie: recv.transfer.label.cookie,
             });
+            self.respite.iter_mut().for_each(|it| it.begin(recv.size));
             next = recv.next;
         }
     }

@@ -293,6 +293,24 @@ fn a_halved_first_rail_takes_the_fourth_message_of_a_burst() {
 }
 
 #[test]
+fn on_tcp_a_round_of_tests_after_a_large_receive_takes_nothing_in() {
+    const LARGE: usize = 64 << 10;
+    each_world(4, |rig| {
+        if !rig.profile.costly_packets {
+            return;
+        }
+        let (sender, receiver) = rig.pair(1);
+        let [(large, _target), (small, _room)] = [LARGE, 8].map(|len| rig.recv(receiver, len));
+        let _source = rig.send(sender, LARGE);
+        assert_eq!(rig.wait(large), Ok(vec![LARGE]));
+        let _source = rig.send(sender, 8);
+        (0..1000).for_each(|_| _ = rig.engine(sender.node).poll());
+        assert_eq!(rig.test(small), Ok(None));
+        assert!((0..1000).any(|_| rig.test(small) == Ok(Some(vec![8]))));
+    });
+}
+
+#[test]
 fn a_small_send_finishes_before_its_receive_is_posted() {
     each_world(2, |rig| {
         let (sender, receiver) = rig.pair(1);
