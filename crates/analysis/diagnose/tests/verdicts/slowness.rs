@@ -144,13 +144,15 @@ fn a_first_rail_with_half_a_share_is_not_called_slow() {
     assert_healthy(&scene.diagnose());
 }
 
-/// Two ranks train over these NICs, and the rails in `late` take longer both ways.
-fn train_on(nics: [&str; 4], late: &[u8]) -> Report {
-    let ways = late.iter().flat_map(|&rail| [(0, 1, rail), (1, 0, rail)]);
+/// A ring trains over these NICs. `late` gives the rails that take longer from each rank.
+fn train_on(nics: [&str; 4], late: &[&[u8]]) -> Report {
+    let ways = late.iter().enumerate().flat_map(|(from, rails)| {
+        (rails.iter()).map(move |&rail| (from, (from + 1) % late.len(), rail))
+    });
     let mut scene = Scene {
         rails: 4,
         delays: ways.map(|way| (way, 15 * MS)).collect(),
-        ..Scene::new(1, 2, 1)
+        ..Scene::new(1, late.len(), 1)
     };
     for rank in &mut scene.ranks {
         for (rail, nic) in (0..).zip(nics) {
@@ -168,15 +170,25 @@ fn train_on(nics: [&str; 4], late: &[u8]) -> Report {
 /// It takes small messages only while they can leave at once, and the others take all that queue.
 #[test]
 fn rails_of_one_nic_are_not_measured_by_the_first() {
-    assert_healthy(&train_on(["eth0"; 4], &[1, 2, 3]));
+    let (others, all): (&[u8], &[u8]) = (&[1, 2, 3], &[0, 1, 2, 3]);
+    assert_healthy(&train_on(["eth0"; 4], &[others; 2]));
+    // Its segments of large messages do queue.
+    assert_healthy(&train_on(["eth0"; 4], &[all, all, others, others]));
     for (nics, late) in [
         (["eth0"; 4], &[0][..]),
         (["eth0"; 4], &[1, 2]),
-        (["eth0", "eth1", "eth2", "eth3"], &[1, 2, 3]),
+        (["eth0", "eth1", "eth2", "eth3"], others),
     ] {
-        let kinds = Vec::from_iter(train_on(nics, late).findings.iter().map(|it| it.kind));
+        let kinds = Vec::from_iter(train_on(nics, &[late; 2]).findings.iter().map(|it| it.kind));
         assert!(kinds.contains(&Kind::SlowRail), "{nics:?}, {late:?}");
     }
+}
+
+#[test]
+fn a_slow_nic_with_four_rails_is_named() {
+    let all = &[0, 1, 2, 3];
+    let report = train_on(["eth0"; 4], &[&[], all, all, &[], &[]]);
+    assert_finds(&report, Kind::SlowRail, Some(2));
 }
 
 #[test]

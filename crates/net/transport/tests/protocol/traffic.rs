@@ -284,7 +284,7 @@ fn a_halved_first_rail_takes_the_fourth_message_of_a_burst() {
             assert_eq!(rig.wait(send), rig.wait(recv));
             assert_eq!(target.memory.read(), source.memory.read());
         }
-        let rails = rig.events(0).into_iter().filter_map(|event| match event {
+        let rails = rig.events(0).iter().filter_map(|event| match event {
             Event::WriteSegmentStart(e) => Some(e.rail),
             _ => None,
         });

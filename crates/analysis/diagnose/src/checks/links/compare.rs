@@ -51,6 +51,7 @@ struct Spread {
     /// The same, less what a drifting clock explains.
     steady: Seconds,
     slow: Seconds,
+    skips_queues: bool,
 }
 
 impl Spread {
@@ -71,6 +72,9 @@ impl Spread {
 pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison> {
     let mut spreads = Vec::new();
     for (&path, transits) in paths {
+        let rail = Some(1);
+        let skips_queues =
+            paths.contains_key(&Path { rail, ..path }) && is_first_of_four(job, path);
         for (&class, times) in transits
             .classes
             .iter()
@@ -88,13 +92,14 @@ pub(super) fn all(job: &Job, paths: &BTreeMap<Path, Transits>) -> Vec<Comparison
                 median,
                 steady: without_drift(times).unwrap_or(median),
                 slow,
+                skips_queues,
             });
         }
     }
     let mut worst = BTreeMap::<Path, Comparison>::new();
     for comparison in with_siblings(job, &mut spreads)
         .into_iter()
-        .chain(across_job(job, &mut spreads))
+        .chain(across_job(job, spreads))
     {
         let badness = |c: &Comparison| (c.slow, c.slow && c.sibling.is_some(), c.lag);
         let known = worst.entry(comparison.path).or_insert(comparison);
@@ -141,7 +146,7 @@ fn with_siblings(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
         .chunk_by(|a, b| group(a) == group(b))
         .filter(|rails| rails.len() > 1)
     {
-        let fair = rails.iter().filter(|rail| !skips_queues(job, rail.path));
+        let fair = rails.iter().filter(|rail| !rail.skips_queues);
         let best = stats::least(fair, |rail| rail.median).unwrap_or(&rails[0]);
         comparisons.extend(rails.iter().map(|rail| {
             // On tcp one thread may copy the segments of a message one after another.
@@ -163,7 +168,8 @@ fn with_siblings(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
     comparisons
 }
 
-fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
+fn across_job(job: &Job, mut spreads: Vec<Spread>) -> Vec<Comparison> {
+    spreads.retain(|spread| !spread.skips_queues);
     let is_local = |path: Path| job[path.from.0].host == job[path.to.0].host;
     let group = |s: &Spread| (s.class, s.path.rail, is_local(s.path));
     spreads.sort_by_key(group);
@@ -188,8 +194,8 @@ fn across_job(job: &Job, spreads: &mut [Spread]) -> Vec<Comparison> {
 }
 
 /// Whether it is the first of four rails of one interface. That one may take a message only while
-/// the others' queues are short, so it says nothing of how long they should take.
-fn skips_queues(job: &Job, path: Path) -> bool {
+/// the others' queues are short, so its times are no measure for theirs or for another first rail's.
+fn is_first_of_four(job: &Job, path: Path) -> bool {
     let nic = |rail| Some(job[path.from.0].rail(path.from.1, rail)?.name);
     path.rail == Some(0)
         && card_speed(job, path).is_none()
